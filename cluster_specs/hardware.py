@@ -1,0 +1,208 @@
+"""Hardware as frozen values. Ranks are numbered node by node, through the node groups in order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from cluster_specs.errors import InputError
+from cluster_specs.units import parse_count
+
+MAX_DEVICES = 2**20
+
+Architecture = Literal["volta", "ampere", "ada", "hopper", "blackwell", "other"]
+LinkKind = Literal["switch", "mesh", "pcie", "network"]
+
+
+@dataclass(frozen=True)
+class Device:
+    """One rank's accelerator. The two scales multiply the throughput that the cost model would otherwise predict."""
+
+    name: str
+    memory_bytes: int
+    memory_bytes_per_s: float
+    flops_per_s: tuple[tuple[str, float], ...]
+    architecture: Architecture = "other"
+    compute_scale: float = 1.0
+    memory_scale: float = 1.0
+
+    def peak_flops(self, dtype: str) -> float:
+        """Dense FLOP/s. fp32 is the rate without tensor cores; ask for tf32 to get theirs."""
+        for known, peak in self.flops_per_s:
+            if known == dtype:
+                return peak
+        raise InputError(
+            f"{self.name} has no peak rate for {dtype}. Use one of {', '.join(dict(self.flops_per_s))}, "
+            f"or give device.flops.{dtype} in the cluster file."
+        )
+
+
+@dataclass(frozen=True)
+class Link:
+    """One level of the interconnect, in one direction. The cost model has defaults, by kind, for what is None."""
+
+    kind: LinkKind
+    bytes_per_s: float
+    latency_s: float | None = None
+    efficiency: float | None = None
+    in_switch_reduction: bool = False
+
+
+@dataclass(frozen=True)
+class Island:
+    """Each run of `devices` consecutive devices in a node has a faster link of its own, as an NVLink pair does."""
+
+    devices: int
+    link: Link
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """Identical nodes. `intra_node` is the rate of one device, and `inter_node` that of one NIC."""
+
+    nodes: int
+    devices_per_node: int
+    device: Device
+    intra_node: Link
+    inter_node: Link
+    nics_per_node: int
+    islands: tuple[Island, ...] = ()
+    domain_devices: int | None = None  # how many devices `intra_node` joins, where it reaches beyond the node
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+    @property
+    def nodes_per_domain(self) -> int:
+        return max(1, (self.domain_devices or 0) // self.devices_per_node)
+
+    @property
+    def network_bytes_per_s(self) -> float:
+        """Of one node, over all its NICs."""
+        return self.nics_per_node * self.inter_node.bytes_per_s
+
+
+@dataclass(frozen=True)
+class Rack:
+    """Each run of `nodes` consecutive nodes shares an uplink: a stated one, or their NICs over `oversubscription`."""
+
+    nodes: int
+    oversubscription: float = 1.0
+    uplink_bytes_per_s: float | None = None
+    latency_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """Latencies by algorithm, as Paddle's `alpha_latency` has them. A link's own latency takes precedence."""
+
+    base_ring_s: float | None = None
+    base_tree_s: float | None = None
+    intra_ring_s: float | None = None
+    intra_tree_s: float | None = None
+    inter_ring_s: float | None = None
+    inter_tree_s: float | None = None
+    switch_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    node_groups: tuple[NodeGroup, ...]
+    racks: tuple[Rack, ...] = ()  # smallest first
+    latencies: Latencies = field(default_factory=Latencies)
+
+    def __post_init__(self) -> None:
+        if self.devices > MAX_DEVICES:
+            raise InputError(f"{self.devices:,} devices are above the limit of {MAX_DEVICES:,}. Use fewer nodes.")
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._values())
+
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, each.name) for each in fields(self))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Strings hash differently in each process, so the cached hash must not travel.
+        return Cluster, self._values()
+
+    @cached_property
+    def devices(self) -> int:
+        return sum(group.devices for group in self.node_groups)
+
+    @property
+    def nodes(self) -> int:
+        return sum(group.nodes for group in self.node_groups)
+
+    @property
+    def devices_per_node(self) -> int:
+        """Of the first node group."""
+        return self.node_groups[0].devices_per_node
+
+    def spans(self) -> Iterator[tuple[NodeGroup, int, int]]:
+        """Each node group, with its first rank and its first node."""
+        first_rank = first_node = 0
+        for group in self.node_groups:
+            yield group, first_rank, first_node
+            first_rank += group.devices
+            first_node += group.nodes
+
+    def device_at(self, rank: int) -> Device:
+        return self.device_kinds(rank, rank + 1)[0]
+
+    def device_kinds(self, first: int, stop: int) -> tuple[Device, ...]:
+        """The distinct devices among the ranks from `first` up to, but not including, `stop`."""
+        if not 0 <= first < stop <= self.devices:
+            raise InputError(f"Ranks {first} to {stop - 1} are not within this cluster's 0 to {self.devices - 1}.")
+        kinds: list[Device] = []
+        for group, start, _ in self.spans():
+            if start < stop and first < start + group.devices and group.device not in kinds:
+                kinds.append(group.device)
+        return tuple(kinds)
+
+    def with_nodes(self, nodes: int) -> "Cluster":
+        """The same hardware at another size. A mixed cluster can only shrink, and keeps its first nodes."""
+        nodes = parse_count(nodes)
+        if len(self.node_groups) == 1:
+            groups = [replace(self.node_groups[0], nodes=nodes)]
+        elif nodes > self.nodes:
+            raise InputError(
+                f"A mixed cluster of {self.nodes} nodes cannot grow to {nodes}: which kind would be added? "
+                "List the nodes under node_groups."
+            )
+        else:
+            groups = [replace(g, nodes=min(g.nodes, nodes - first)) for g, _, first in self.spans() if first < nodes]
+        # A name in the short form states the size.
+        old_size = f"{self.nodes}x{self.devices_per_node}x"
+        name = self.name.replace(str(self.nodes), str(nodes), 1) if self.name.startswith(old_size) else self.name
+        return replace(self, name=name, node_groups=tuple(groups))
+
+    def summary(self) -> dict[str, Any]:
+        """The headline figures. Where node groups differ, each is the lowest among them."""
+        groups = self.node_groups
+        return {
+            "name": self.name,
+            "nodes": self.nodes,
+            "devices": self.devices,
+            "devices_per_node": self.devices_per_node,
+            "device": " + ".join(device.name for device in self.device_kinds(0, self.devices)),
+            "memory_gib": min(group.device.memory_bytes for group in groups) / 2**30,
+            "intra_node_bytes_per_s": min(group.intra_node.bytes_per_s for group in groups),
+            "inter_node_bytes_per_s": min(group.network_bytes_per_s for group in groups),
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that `load_cluster` turns back into an equal cluster, without consulting any preset."""
+        from cluster_specs.writing import cluster_data
+
+        return cluster_data(self)
+
+    def to_yaml(self) -> str:
+        from cluster_specs.writing import cluster_yaml
+
+        return cluster_yaml(self)

@@ -1,0 +1,80 @@
+"""The time of a collective: the cheapest algorithm, over the links that its group really crosses."""
+
+import operator
+from collections.abc import Iterable
+from functools import lru_cache
+from math import inf
+from numbers import Real
+
+from cluster_specs import Cluster, InputError, load_cluster
+from cluster_specs.errors import did_you_mean, quoted
+from costmodel.algorithms import ALGORITHMS, Curve, Route, curves
+from costmodel.records import Collective, Group
+from costmodel.topology import Placement, period, place, ranks_of
+
+
+def collective_time(cluster: Cluster, kind: str, nbytes: float, ranks: Iterable[int] | None = None) -> float:
+    """Seconds for one collective among `ranks` (all, if left out), alone on the network.
+
+    `nbytes` is the whole buffer: what all_gather yields, reduce_scatter takes, or one rank sends in all_to_all.
+    """
+    cluster = load_cluster(cluster)
+    if isinstance(nbytes, bool) or not isinstance(nbytes, Real) or not 0 <= nbytes < 1e30:
+        raise InputError(f"nbytes must be a finite number of bytes, zero or more, but is {quoted(nbytes)}.")
+    members = _checked_ranks(cluster, range(cluster.devices) if ranks is None else ranks)
+    _check_kind(kind, len(members))
+    route = Route(place(cluster, members, shared=False), cluster.latencies)
+    return min(curve.seconds(float(nbytes)) for curve in curves(kind, route).values())
+
+
+def collective_seconds(cluster: Cluster, collective: Collective) -> float:
+    """Seconds for a collective that runs in all the groups that tile a mesh at once."""
+    kind, nbytes, group = collective
+    slowest_s = 0.0
+    for choices in _sibling_curves(cluster, kind, group):
+        cheapest_s = inf
+        for curve in choices:
+            cheapest_s = min(cheapest_s, curve.seconds(nbytes))
+        slowest_s = max(slowest_s, cheapest_s)
+    return slowest_s
+
+
+@lru_cache(maxsize=2**16)
+def _sibling_curves(cluster: Cluster, kind: str, group: Group) -> tuple[tuple[Curve, ...], ...]:
+    """The curves of the group and of its last interleaved sibling, which may straddle nodes where it does not."""
+    _check_kind(kind, group.size)
+    axes = tuple(sorted((size, stride) for size, stride in group.axes if size > 1))
+    reach = sum((size - 1) * stride for size, stride in axes)
+    if group.first < 0 or group.first + reach >= cluster.devices or any(stride < 1 for _, stride in axes):
+        raise InputError(f"{group} does not lie within the {cluster.devices} devices of the cluster.")
+    tile = max((size * stride for size, stride in axes), default=1)
+    last = max(group.first, min(group.first + tile, cluster.devices) - 1 - reach)
+    placements = {_placement(cluster, Group(axes, first % period(cluster))) for first in (group.first, last)}
+    return tuple(tuple(curves(kind, Route(placement, cluster.latencies)).values()) for placement in placements)
+
+
+@lru_cache(maxsize=2**14)
+def _placement(cluster: Cluster, group: Group) -> Placement:
+    return place(cluster, ranks_of(group), shared=True)
+
+
+def _check_kind(kind: str, size: int) -> None:
+    if not isinstance(kind, str) or kind not in ALGORITHMS:
+        raise InputError(f"Unknown collective {quoted(kind)}.{did_you_mean(kind, ALGORITHMS)}")
+    if kind == "send_recv" and size > 2:
+        raise InputError(f"send_recv joins two ranks, not {size}. Give the sender and the receiver.")
+
+
+def _checked_ranks(cluster: Cluster, ranks: Iterable[int]) -> list[int]:
+    try:
+        members = sorted(map(operator.index, ranks))
+    except TypeError:
+        raise InputError("ranks must be a collection of whole numbers, like range(8).") from None
+    if not members:
+        raise InputError("ranks is empty. Give at least one rank.")
+    if members[0] < 0 or members[-1] >= cluster.devices:
+        outside = members[0] if members[0] < 0 else members[-1]
+        raise InputError(f"Rank {outside} is not in the cluster, whose ranks are 0 to {cluster.devices - 1}.")
+    if len(set(members)) < len(members):
+        raise InputError("ranks holds a rank twice. Give each once.")
+    return members
