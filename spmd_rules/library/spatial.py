@@ -1,0 +1,59 @@
+"""Convolution and pooling over [batch, channels, ...]. Space stays whole: cutting it would need halos."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from spmd_rules.errors import ShardingError
+from spmd_rules.notation import Shape, declare, dim_labels, rule_of, written
+from spmd_rules.rule import Rule
+
+PerDim = int | Sequence[int]
+
+
+class Window(NamedTuple):
+    """A window's way along one dimension."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    def steps(self, length: int) -> int:
+        return (length + self.before + self.after - self.dilation * (self.size - 1) - 1) // self.stride + 1
+
+
+def windows(rank: int, kernel: PerDim, stride: PerDim = 1, padding: PerDim = 0, dilation: PerDim = 1) -> list[Window]:
+    """`padding` is for both ends, or lists every start and then every end."""
+    size, step, gap, pads = ([x] * rank if isinstance(x, int) else list(x) for x in (kernel, stride, dilation, padding))
+    if not len(size) == len(step) == len(gap) == rank or len(pads) not in (rank, 2 * rank):
+        raise ShardingError(f"kernel, stride, padding and dilation must describe {rank} dimensions")
+    if rank < 1 or min(*size, *step, *gap) < 1 or min(pads) < 0:
+        raise ShardingError("needs a spatial dimension, positive kernel, stride and dilation, and padding of 0 or more")
+    return [Window(*values) for values in zip(size, step, gap, pads[:rank], pads[-rank:])]
+
+
+def _space(shape: Shape, ways: list[Window]) -> tuple[list[str], list[str], dict[str, int]]:
+    before, after = dim_labels(len(ways), "x"), dim_labels(len(ways), "y")
+    sizes = {label: way.steps(length) for label, way, length in zip(after, ways, shape[2:])}
+    if min(sizes.values()) < 1:
+        raise ShardingError(f"the window is larger than the input {shape}")
+    return before, after, sizes
+
+
+@rule_of("conv")
+def conv(shapes: list[Shape], stride: PerDim = 1, padding: PerDim = 0, dilation: PerDim = 1, groups: int = 1) -> Rule:
+    """x and a weight of [out channels, in channels / groups, ...]."""
+    ways = windows(len(shapes[0]) - 2, shapes[1][2:], stride, padding, dilation)
+    before, after, sizes = _space(shapes[0], ways)
+    taps = dim_labels(len(ways), "k")
+    notation = f"{written(['n', '(g i)', *before], ['(g o)', 'i', *taps])} -> {written(['n', '(g o)', *after])}"
+    space = [*before, *after, *taps]
+    return declare(notation, shapes, space, space, sizes | {"g": groups}, linear=((0,), (1,)))
+
+
+@rule_of("max_pool", "avg_pool")
+def pool(shapes: list[Shape], kernel: PerDim, stride: PerDim | None = None, padding: PerDim = 0, **_: Any) -> Rule:
+    before, after, sizes = _space(shapes[0], windows(len(shapes[0]) - 2, kernel, stride or kernel, padding))
+    notation = f"{written(['n', 'c', *before])} -> {written(['n', 'c', *after])}"
+    return declare(notation, shapes, before + after, before + after, sizes)
