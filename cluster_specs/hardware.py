@@ -26,6 +26,12 @@ class Device:
     compute_scale: float = 1.0
     memory_scale: float = 1.0
 
+    @cached_property
+    def vector_flops_per_s(self) -> float:
+        """The rate of elementwise arithmetic: fp32 where it is known."""
+        peaks = dict(self.flops_per_s)
+        return peaks.get("fp32", min(peaks.values()))
+
     def peak_flops(self, dtype: str) -> float:
         """Dense FLOP/s. fp32 is the rate without tensor cores; ask for tf32 to get theirs."""
         for known, peak in self.flops_per_s:

@@ -11,18 +11,20 @@ from costmodel.topology import Placement, Tier
 class NetworkConstants(NamedTuple):
     """The defaults of the model. benchmarks/fit_collectives.py fits them, and docs/cost-model.md explains them."""
 
-    launch_s: float = 7e-6
-    scale_up_hop_s: float = 0.9e-6
-    network_hop_s: float = 20e-6
-    in_switch_s: float = 20e-6
-    scale_up_chunk_s: float = 5e-6
-    network_chunk_s: float = 40e-6
-    scale_up_efficiency: float = 0.85
-    pcie_efficiency: float = 0.55
-    network_efficiency: float = 0.94
-    in_switch_efficiency: float = 0.72
-    point_to_point_efficiency: float = 0.85
-    copy_efficiency: float = 0.3
+    launch_s: float = 9.15e-6
+    scale_up_hop_s: float = 1.19e-6
+    ring_hop_s: float = 27.2e-6
+    tree_hop_s: float = 44.5e-6
+    message_s: float = 4.13e-6
+    in_switch_s: float = 46.9e-6
+    scale_up_chunk_s: float = 20.7e-6
+    hopper_latency_scale: float = 0.622
+    scale_up_efficiency: float = 0.815
+    pcie_efficiency: float = 0.598
+    network_efficiency: float = 0.978
+    in_switch_efficiency: float = 0.725
+    point_to_point_efficiency: float = 0.909
+    copy_efficiency: float = 0.426
 
 
 FITTED = NetworkConstants()
@@ -62,14 +64,24 @@ class Route(NamedTuple):
     def tiers(self) -> tuple[Tier, ...]:
         return self.placement.tiers
 
+    def on_device_s(self, time_s: float) -> float:
+        """A default latency that arises in the devices themselves. Hopper's are measured to be shorter."""
+        all_hopper = all(device.architecture == "hopper" for device in self.placement.devices)
+        return time_s * (self.constants.hopper_latency_scale if all_hopper else 1)
+
     def base_s(self, *, tree: bool = False) -> float:
-        return _first_given(self.latencies.base_tree_s if tree else self.latencies.base_ring_s, self.constants.launch_s)
+        given = self.latencies.base_tree_s if tree else self.latencies.base_ring_s
+        return _first_given(given, self.on_device_s(self.constants.launch_s))
 
     def hop_s(self, tier: Tier, *, tree: bool = False) -> float:
         given, own = self.latencies, tier.link.latency_s
         if tier.depth < 0:
-            return _first_given(own, given.intra_tree_s if tree else given.intra_ring_s, self.constants.scale_up_hop_s)
-        hop_s = _first_given(own, given.inter_tree_s if tree else given.inter_ring_s, self.constants.network_hop_s)
+            default_s = self.on_device_s(self.constants.scale_up_hop_s)
+            return _first_given(own, given.intra_tree_s if tree else given.intra_ring_s, default_s)
+        if tree:
+            hop_s = _first_given(own, given.inter_tree_s, self.constants.tree_hop_s)
+        else:
+            hop_s = _first_given(own, given.inter_ring_s, self.constants.ring_hop_s)
         return hop_s + (2 * tier.depth + 1) * (given.switch_s or 0)  # up to the level's switch and down again
 
     def efficiency(self, tier: Tier) -> float:
@@ -100,9 +112,11 @@ class Route(NamedTuple):
             by_depth[tier.depth] = max(by_depth.get(tier.depth, 0), hops * self.hop_s(tier, tree=True))
         return sum(by_depth.values())
 
-    def curve(self, latency_s: float, s_per_byte: float) -> Curve:
-        networked = any(tier.depth >= 0 for tier in self.tiers)
-        chunk_s = self.constants.network_chunk_s if networked else self.constants.scale_up_chunk_s
+    def curve(self, latency_s: float, s_per_byte: float, *, tree: bool = False) -> Curve:
+        """All the links of a ring work from the start, whereas a tree fills one level after another."""
+        network = [tier for tier in self.tiers if tier.depth >= 0]
+        fill_s = self.descent_s(network) if tree else max(map(self.hop_s, network), default=0)
+        chunk_s = self.on_device_s(self.constants.scale_up_chunk_s) + fill_s
         return Curve(latency_s, s_per_byte, chunk_s)
 
 
@@ -119,14 +133,14 @@ def _ring_all_reduce(route: Route) -> Curve:
 
 def _tree_all_reduce(route: Route) -> Curve:
     latency_s = route.base_s(tree=True) + 2 * route.descent_s(route.tiers)
-    return route.curve(latency_s, 2 * max(map(route.s_per_byte, route.tiers)) + route.own_share_s_per_byte())
+    return route.curve(latency_s, 2 * max(map(route.s_per_byte, route.tiers)) + route.own_share_s_per_byte(), tree=True)
 
 
 def _in_switch_all_reduce(route: Route) -> Curve | None:
     if not all(tier.link.in_switch_reduction for tier in route.tiers):
         return None
     network_s = max((route.hop_s(tier, tree=True) for tier in route.tiers if tier.depth >= 0), default=0)
-    latency_s = route.base_s(tree=True) + route.constants.in_switch_s + 2 * network_s
+    latency_s = route.base_s(tree=True) + route.on_device_s(route.constants.in_switch_s) + 2 * network_s
     return route.curve(latency_s, max(map(route.in_switch_s_per_byte, route.tiers)))
 
 
@@ -139,8 +153,8 @@ def _hierarchical_all_reduce(route: Route) -> Curve | None:
     # Two nodes swap halves and then sums. In a larger tree, some node also forwards both for others.
     passes = 1 if sum(tier.hops for tier in network) == 1 else 2
     s_per_byte = max(*map(route.in_switch_s_per_byte, inside), passes * max(map(route.s_per_byte, network)))
-    latency_s = route.base_s(tree=True) + route.constants.in_switch_s + 2 * route.descent_s(network)
-    return route.curve(latency_s, s_per_byte)
+    latency_s = route.base_s(tree=True) + route.on_device_s(route.constants.in_switch_s) + 2 * route.descent_s(network)
+    return route.curve(latency_s, s_per_byte, tree=True)
 
 
 def _ring_broadcast(route: Route) -> Curve:
@@ -150,12 +164,14 @@ def _ring_broadcast(route: Route) -> Curve:
 def _tree_broadcast(route: Route) -> Curve:
     # A parent sends the whole buffer to each of two children.
     latency_s = route.base_s(tree=True) + route.descent_s(route.tiers)
-    return route.curve(latency_s, 2 * max(map(route.s_per_byte, route.tiers)))
+    return route.curve(latency_s, 2 * max(map(route.s_per_byte, route.tiers)), tree=True)
 
 
 def _direct(route: Route, share: float) -> Curve:
     """Each member sends `share` of the buffer straight to each other member."""
-    latency_s = route.base_s() + sum(tier.peers * route.hop_s(tier) for tier in route.tiers)
+    # Messages travel side by side, but are issued one after another.
+    issue_s = sum(tier.peers * route.constants.message_s for tier in route.tiers if tier.depth >= 0)
+    latency_s = route.base_s() + max(map(route.hop_s, route.tiers)) + issue_s
     s_per_byte = max(
         tier.exchange_s_per_byte
         / (route.efficiency(tier) * (1 if tier.depth < 0 else route.constants.point_to_point_efficiency))
@@ -170,7 +186,8 @@ def _direct_all_to_all(route: Route) -> Curve:
 
 
 def _direct_send_recv(route: Route) -> Curve:
-    return _direct(route, 1)
+    # One message over one hop has no pipeline to fill.
+    return _direct(route, 1)._replace(chunk_s=0)
 
 
 ALGORITHMS: dict[str, dict[str, Callable[[Route], Curve | None]]] = {

@@ -1,14 +1,86 @@
-"""The time of one kernel on one device."""
+"""The time of one kernel on one device: a roofline whose efficiency depends on the shape.
 
-from math import hypot
+benchmarks/fit_kernels.py fits the constants, and docs/cost-model.md explains them.
+"""
+
+from collections.abc import Mapping
+from math import cbrt
+from typing import NamedTuple
 
 from cluster_specs import Device
 from costmodel.records import Kernel
 
 
+class ArchitectureConstants(NamedTuple):
+    matmul_efficiency: float  # the share of the peak that a large matmul reaches
+    attention_efficiency: float  # the same for flash attention, forward, on long sequences
+    query_tile_overhead: float  # loading and storing a tile of queries takes as long as this many keys
+
+
+class SharedConstants(NamedTuple):
+    floor_s: float = 2.5e-6  # the duration of the smallest kernel
+    attention_floor_s: float = 7.27e-6
+    memory_efficiency: float = 0.839
+    output_tile_overhead: float = 87  # starting and storing an output tile takes as long as this many steps along k
+    idle_outputs: float = 502000  # the last wave of tiles leaves cores idle that could have computed this many outputs
+    idle_queries: float = 13600  # the same, in attention
+    split_k: float = 5720  # from about this depth, k is split among the idle cores
+    fp8_efficiency: float = 0.878  # relative to 16 bits, each against its own peak
+    backward_efficiency: float = 0.932  # of attention, relative to forward
+
+
+BY_ARCHITECTURE: Mapping[str, ArchitectureConstants] = {
+    "ada": ArchitectureConstants(0.575, 0.585, 25.1),
+    "ampere": ArchitectureConstants(0.785, 0.675, 138),
+    "blackwell": ArchitectureConstants(0.676, 0.61, 424),
+    "hopper": ArchitectureConstants(0.763, 0.652, 272),
+}
+UNMEASURED = ArchitectureConstants(0.694, 0.63, 142)
+SHARED = SharedConstants()
+
+# The measurements have no narrow matmul and one head size, so these three are assumed, not fitted.
+MIN_TILE = 64  # a matmul with fewer rows or columns pays for this many
+MEASURED_HEAD_SIZE = 128
+SOFTMAX_OVERHEAD = 32  # the softmax of a score takes as long as this many elements of the head
+
+
 def kernel_seconds(device: Device, kernel: Kernel) -> float:
-    memory_s = kernel.nbytes / (0.85 * device.memory_bytes_per_s * device.memory_scale)
+    """Time on the device at full clock. The host's launch overhead is not included."""
+    return roofline_seconds(device, kernel, BY_ARCHITECTURE.get(device.architecture, UNMEASURED), SHARED)
+
+
+def roofline_seconds(device: Device, kernel: Kernel, own: ArchitectureConstants, shared: SharedConstants) -> float:
+    memory_s = kernel.nbytes / (device.memory_bytes_per_s * min(1, shared.memory_efficiency * device.memory_scale))
     if kernel.kind == "memory":
-        return 3e-6 + memory_s
-    efficiency = {"matmul": 0.78, "attention": 0.62, "attention_backward": 0.52}[kernel.kind]
-    return 3e-6 + hypot(memory_s, kernel.flops / (device.peak_flops(kernel.dtype) * efficiency * device.compute_scale))
+        return shared.floor_s + max(memory_s, kernel.flops / device.vector_flops_per_s)
+    if kernel.kind == "matmul":
+        floor_s, efficiency = shared.floor_s, own.matmul_efficiency * _matmul_share(kernel, shared)
+    else:
+        floor_s, efficiency = shared.attention_floor_s, own.attention_efficiency * _attention_share(kernel, own, shared)
+    if kernel.dtype == "fp8":
+        efficiency *= shared.fp8_efficiency
+    compute_s = kernel.flops / (device.peak_flops(kernel.dtype) * min(1, efficiency * device.compute_scale))
+    # Loads overlap with arithmetic, but not perfectly where the two take about as long.
+    return floor_s + cbrt(compute_s**3 + memory_s**3)
+
+
+def _matmul_share(kernel: Kernel, shared: SharedConstants) -> float:
+    """The throughput at this shape, relative to a large one."""
+    if not (kernel.shape and all(kernel.shape)):
+        return 1
+    batch, m, n, k = kernel.shape
+    paid_outputs = batch * max(m, MIN_TILE) * max(n, MIN_TILE) + shared.idle_outputs / (1 + k / shared.split_k)
+    return batch * m * n / paid_outputs * k / (k + shared.output_tile_overhead)
+
+
+def _attention_share(kernel: Kernel, own: ArchitectureConstants, shared: SharedConstants) -> float:
+    """The throughput at this shape and in this direction, relative to a long sequence going forward."""
+    # Forward is two matmuls. Backward is four, and one to compute the scores again.
+    matmuls, share = (5, shared.backward_efficiency) if kernel.kind == "attention_backward" else (2, 1.0)
+    if not (kernel.flops and kernel.shape and all(kernel.shape)):
+        return share
+    heads, queries, keys, head_size = kernel.shape
+    unmasked_keys = min(keys, kernel.flops / (2 * matmuls * heads * queries * head_size))
+    share *= unmasked_keys / (unmasked_keys + own.query_tile_overhead)
+    share *= heads * queries / (heads * queries + shared.idle_queries)
+    return share * min(1, (1 + SOFTMAX_OVERHEAD / MEASURED_HEAD_SIZE) / (1 + SOFTMAX_OVERHEAD / head_size))
