@@ -1,5 +1,6 @@
 """How bad and doubtful input is reported."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -12,6 +13,10 @@ class InputError(ValueError):
 
 class InputWarning(UserWarning):
     """Input that is used as given, but is probably a mistake."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def did_you_mean(word: str, options: Iterable[str]) -> str:

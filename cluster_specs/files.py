@@ -17,6 +17,7 @@ from cluster_specs.errors import InputError, did_you_mean, quoted
 
 MAX_TEXT_BYTES = 64 * 2**20
 MAX_YAML_BYTES = 2**20
+MAX_LINE_LENGTH = 4000
 MAX_NESTING = 64
 MAX_YAML_VALUES = 100_000  # with every alias expanded
 MAX_PROBLEMS_SHOWN = 5
@@ -69,6 +70,12 @@ def _similar_file(path: Path) -> str:
         if hint.endswith("?"):
             return hint
     return " Check the path."
+
+
+def plain_lines(text: str) -> list[str]:
+    """The lines of a program's output, without terminal escape codes, and none so long that it slows a pattern."""
+    # Pasting often loses the escape character and leaves the rest.
+    return [re.sub(r"(?:\x1b|\^\[)?\[[0-9;]{1,20}m", "", line[:MAX_LINE_LENGTH]) for line in text.split("\n")]
 
 
 def write_atomic(path: PathLike, content: str | bytes) -> None:
@@ -144,7 +151,25 @@ _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
     """The file's top-level mapping, with its keys folded. A `Schema` folds the keys of the mappings inside it."""
-    text = read_text(path, MAX_YAML_BYTES).translate(_TYPOGRAPHY).expandtabs()
+    text = read_text(path, MAX_YAML_BYTES).translate(_TYPOGRAPHY)
+    text = re.sub(r"(?m)^```\w*$", "", text)  # pasted along with an example
+    if not re.search(r"(?m)^ *\t", text):
+        return _parse_yaml(text.replace("\t", " "), path)
+    # YAML forbids tabs as indentation. They are accepted where every usual width that makes sense means the same.
+    readings, errors = [], []
+    for width in (2, 4, 8):
+        try:
+            readings.append(_parse_yaml(text.expandtabs(width), path))
+        except InputError as error:
+            errors.append(error)
+    if not readings:
+        raise InputError(f"{errors[0]} The file is indented with tabs; try spaces.")
+    if any(reading != readings[0] for reading in readings):
+        raise InputError(f"{path}: indented with both tabs and spaces, in a way that is ambiguous. Use spaces.")
+    return readings[0]
+
+
+def _parse_yaml(text: str, path: PathLike) -> dict[str, Any]:
     try:
         _check_yaml_events(yaml.parse(text, _Loader))
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]

@@ -197,7 +197,7 @@ class Cluster:
             "devices": self.devices,
             "devices_per_node": self.devices_per_node,
             "device": " + ".join(device.name for device in self.device_kinds(0, self.devices)),
-            "memory_gib": min(group.device.memory_bytes for group in groups) / 2**30,
+            "memory_gib": round(min(group.device.memory_bytes for group in groups) / 2**30, 6),
             "intra_node_bytes_per_s": min(group.intra_node.bytes_per_s for group in groups),
             "inter_node_bytes_per_s": min(group.network_bytes_per_s for group in groups),
         }

@@ -2,14 +2,13 @@
 
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
-from cluster_specs.errors import InputError, InputWarning, quoted
+from cluster_specs.errors import InputError, quoted, warn
 from cluster_specs.files import PathLike, Schema, check, read_yaml
 from cluster_specs.hardware import Cluster, Device, Island, Latencies, Link, NodeGroup, Rack
 from cluster_specs.plausibility import doubts
@@ -59,7 +58,7 @@ def cluster_from_data(data: Mapping[str, Any], source: str, default_name: str | 
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     for doubt in dict.fromkeys(doubts(cluster)):
-        warnings.warn(f"{source}: {doubt}", InputWarning, stacklevel=3)
+        warn(f"{source}: {doubt}")
     return cluster
 
 

@@ -55,3 +55,23 @@ def find_preset(name: str) -> Preset:
         if _folded(known) == _folded(name):
             return preset
     raise InputError(f"unknown device {quoted(name)}.{did_you_mean(name, by_name)}")
+
+
+def recognise(product: str, memory_gb: float = 0) -> Preset | None:
+    """The nearest preset to a name as a driver reports it, such as 'Tesla V100-SXM2-16GB'."""
+    if not memory_gb and (size := re.search(r"(?<!\d)(\d{1,3}) ?GB", product, re.IGNORECASE)):
+        memory_gb = int(size[1])
+    words = [word for word in re.split(r"[^a-z0-9]+", product.lower()) if word]
+
+    def is_of_family(preset: Preset) -> bool:
+        family = re.split("-(?:sxm|pcie)", preset.device.name.lower())[0].split("-")
+        return all(word in words for word in family)
+
+    def distance(preset: Preset) -> tuple[bool, float]:
+        size_gib = preset.device.memory_bytes / 2**30
+        # With no size to go by, the largest is the usual one.
+        return ("pcie" in words) != ("PCIe" in preset.device.name), abs(
+            size_gib - memory_gb
+        ) if memory_gb else -size_gib
+
+    return min(filter(is_of_family, presets()), key=distance, default=None)
