@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from math import ceil, log2, sqrt
 from typing import NamedTuple
 
-from cluster_specs.hardware import Latencies
+from cluster_specs.hardware import Device, Latencies, Link
 from costmodel.topology import Placement, Tier
 
 
@@ -49,6 +49,16 @@ class Curve(NamedTuple):
         return self.latency_s + wire_s + sqrt(wire_s * self.chunk_s)
 
 
+def link_efficiency(link: Link, constants: NetworkConstants = FITTED) -> float:
+    by_kind = {"pcie": constants.pcie_efficiency, "network": constants.network_efficiency}
+    return link.efficiency or by_kind.get(link.kind, constants.scale_up_efficiency)
+
+
+def on_device_scale(devices: Iterable[Device], constants: NetworkConstants = FITTED) -> float:
+    """The factor on default latencies that arise in the devices themselves. Hopper's are measured to be shorter."""
+    return constants.hopper_latency_scale if all(device.architecture == "hopper" for device in devices) else 1
+
+
 def _first_given(*values: float | None) -> float:
     return next(value for value in values if value is not None)
 
@@ -65,9 +75,7 @@ class Route(NamedTuple):
         return self.placement.tiers
 
     def on_device_s(self, time_s: float) -> float:
-        """A default latency that arises in the devices themselves. Hopper's are measured to be shorter."""
-        all_hopper = all(device.architecture == "hopper" for device in self.placement.devices)
-        return time_s * (self.constants.hopper_latency_scale if all_hopper else 1)
+        return time_s * on_device_scale(self.placement.devices, self.constants)
 
     def base_s(self, *, tree: bool = False) -> float:
         given = self.latencies.base_tree_s if tree else self.latencies.base_ring_s
@@ -85,9 +93,7 @@ class Route(NamedTuple):
         return hop_s + (2 * tier.depth + 1) * (given.switch_s or 0)  # up to the level's switch and down again
 
     def efficiency(self, tier: Tier) -> float:
-        constants = self.constants
-        by_kind = {"pcie": constants.pcie_efficiency, "network": constants.network_efficiency}
-        return tier.link.efficiency or by_kind.get(tier.link.kind, constants.scale_up_efficiency)
+        return link_efficiency(tier.link, self.constants)
 
     def s_per_byte(self, tier: Tier) -> float:
         return 1 / (tier.bytes_per_s * self.efficiency(tier))

@@ -10,7 +10,7 @@ from cluster_specs import Cluster, InputError, load_cluster
 from cluster_specs.errors import did_you_mean, quoted
 from costmodel.algorithms import ALGORITHMS, Curve, Route, curves
 from costmodel.records import Collective, Group
-from costmodel.topology import Placement, period, place, ranks_of
+from costmodel.topology import Placement, place, ranks_of, sibling_firsts
 
 
 def collective_time(cluster: Cluster, kind: str, nbytes: float, ranks: Iterable[int] | None = None) -> float:
@@ -41,15 +41,13 @@ def collective_seconds(cluster: Cluster, collective: Collective) -> float:
 
 @lru_cache(maxsize=2**16)
 def _sibling_curves(cluster: Cluster, kind: str, group: Group) -> tuple[tuple[Curve, ...], ...]:
-    """The curves of the group and of its last interleaved sibling, which may straddle nodes where it does not."""
+    """The curves of each distinct placement among the group and its siblings."""
     _check_kind(kind, group.size)
-    axes = tuple(sorted((size, stride) for size, stride in group.axes if size > 1))
-    reach = sum((size - 1) * stride for size, stride in axes)
-    if group.first < 0 or group.first + reach >= cluster.devices or any(stride < 1 for _, stride in axes):
-        raise InputError(f"{group} does not lie within the {cluster.devices} devices of the cluster.")
-    tile = max((size * stride for size, stride in axes), default=1)
-    last = max(group.first, min(group.first + tile, cluster.devices) - 1 - reach)
-    placements = {_placement(cluster, Group(axes, first % period(cluster))) for first in (group.first, last)}
+    # The same group shares one cache entry however its axes are listed.
+    group = Group(tuple(sorted(axis for axis in group.axes if axis[0] != 1)), group.first)
+    # Sends join two pipeline stages, so their pattern does not go on to the ranks that follow.
+    firsts = sibling_firsts(cluster, group, repeats=kind != "send_recv")
+    placements = {_placement(cluster, Group(group.axes, first)) for first in firsts}
     return tuple(tuple(curves(kind, Route(placement, cluster.latencies)).values()) for placement in placements)
 
 

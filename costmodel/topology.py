@@ -7,6 +7,7 @@ from dataclasses import replace
 from math import ceil, lcm
 from typing import NamedTuple
 
+from cluster_specs.errors import InputError
 from cluster_specs.hardware import Cluster, Device, Island, Link, NodeGroup
 from costmodel.records import Group
 
@@ -44,12 +45,26 @@ def ranks_of(group: Group) -> list[int]:
     return sorted(ranks)
 
 
-def period(cluster: Cluster) -> int:
-    """Moving a group by a multiple of this many ranks does not change its placement."""
+def sibling_firsts(cluster: Cluster, group: Group, *, repeats: bool) -> set[int]:
+    """The first ranks of the few groups in a mesh that can lie worst: one may straddle nodes where another does not.
+
+    The group and those interleaved with it fill a tile of consecutive ranks. If the tile `repeats`, its copies
+    follow it for as long as the kind of node stays the same.
+    """
+    reach = sum((size - 1) * stride for size, stride in group.axes)
+    if group.first < 0 or group.first + reach >= cluster.devices or any(min(axis) < 1 for axis in group.axes):
+        raise InputError(f"{group} does not lie within the {cluster.devices} devices of the cluster.")
+    tile = max((size * stride for size, stride in group.axes), default=1)
+    nodes, start, _ = next(span for span in cluster.spans() if group.first < span[1] + span[0].devices)
+    domain = nodes.nodes_per_domain * nodes.devices_per_node
+    stop = min(group.first + lcm(tile, domain), start + nodes.devices - tile + 1) if repeats else 0
+    tiles = range(group.first, max(stop, group.first + 1), tile)
+    firsts = {first for at in tiles for first in (at, max(at, min(at + tile, cluster.devices) - 1 - reach))}
     if len(cluster.node_groups) > 1:
-        return cluster.devices
-    group = cluster.node_groups[0]
-    return group.devices_per_node * lcm(group.nodes_per_domain, *(rack.nodes for rack in cluster.racks))
+        return firsts
+    # Moving a group by whole racks changes nothing, and lets pipeline stages share their placements.
+    period = nodes.devices_per_node * lcm(nodes.nodes_per_domain, *(rack.nodes for rack in cluster.racks))
+    return {first % period for first in firsts}
 
 
 def place(cluster: Cluster, ranks: Sequence[int], *, shared: bool) -> Placement:

@@ -1,0 +1,111 @@
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from cluster_specs import InputError, InputWarning, load_cluster
+from cluster_specs.nccl_logs import read_nccl_log
+from costmodel import collective_time
+from costmodel.nccl_calibration import calibrate_network
+
+LOGS = Path(__file__).parents[2].parent / "shared/data/cluster_logs"
+NOMINAL = {"nodes": 4, "devices_per_node": 8, "device": "H100"}
+needs_logs = pytest.mark.skipif(not LOGS.exists(), reason="needs the collected nccl-tests output")
+
+pytestmark = pytest.mark.filterwarnings("error::cluster_specs.InputWarning")
+
+
+@pytest.fixture
+def log_of(tmp_path):
+    def write(spec, ranks, verdict="0 OK", largest=33):
+        """What all_gather_perf would print on a cluster that behaved exactly as `spec` says."""
+        cluster = load_cluster(spec)
+        lines = [f"#  Rank {r} Group 0 Pid 1 on host{r // 8} device 0 [0x10] NVIDIA H100" for r in range(ranks)]
+        for nbytes in (2**power for power in range(10, largest)):
+            time_us = collective_time(cluster, "all_gather", nbytes, range(ranks)) * 1e6
+            algbw = nbytes / time_us / 1e3
+            result = f"{time_us:.2f} {algbw:.2f} {algbw * (ranks - 1) / ranks:.2f} 0"
+            lines.append(f"{nbytes} {nbytes // ranks // 4} float none -1 {result} {result}")
+        path = tmp_path / f"{ranks}.log"
+        path.write_text("\n".join([*lines, f"# Out of bounds values : {verdict}"]))
+        return path
+
+    return write
+
+
+def test_known_links_are_recovered(log_of):
+    true = NOMINAL | {"intra_node": {"efficiency": 0.6}, "inter_node": {"efficiency": 0.3, "latency": "60 us"}}
+    result = calibrate_network(load_cluster(NOMINAL), [log_of(true, 16), log_of(true, 8)])
+    group = result.cluster.node_groups[0]
+    assert (group.intra_node.efficiency, group.inter_node.efficiency) == pytest.approx((0.6, 0.3), rel=0.02)
+    assert result.error_after < 0.02 < 0.3 < result.error_before
+    # Another collective, at a size that no log had.
+    expected_s = collective_time(load_cluster(true), "all_reduce", 1e9)
+    assert collective_time(result.cluster, "all_reduce", 1e9) == pytest.approx(expected_s, rel=0.03)
+    assert load_cluster(result.cluster.to_dict()) == result.cluster
+
+
+def test_what_no_log_shows_is_left_alone(log_of):
+    nominal, slow = (
+        load_cluster(NOMINAL),
+        NOMINAL | {"intra_node": {"efficiency": 0.6}, "inter_node": {"efficiency": 0.3}},
+    )
+    assert calibrate_network(nominal, [log_of(slow, 8)]).cluster.node_groups[0].inter_node.efficiency is None
+    across = calibrate_network(nominal, [log_of(slow, 16)]).cluster
+    assert collective_time(across, "all_gather", 1e8, range(8)) == collective_time(nominal, "all_gather", 1e8, range(8))
+
+
+def test_a_link_faster_than_stated_is_raised(log_of):
+    understated = load_cluster(NOMINAL | {"inter_node": {"bandwidth": "50 Gb/s"}})
+    log = log_of(NOMINAL | {"inter_node": {"bandwidth": "200 Gb/s", "efficiency": 1}}, 16)
+    with pytest.warns(InputWarning, match="bandwidth was raised"):
+        result = calibrate_network(understated, [log])
+    assert result.cluster.summary()["inter_node_bytes_per_s"] == pytest.approx(200e9, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "verdict", "message"),
+    [
+        ("2x8xH100", "2 FAILED", "failed its own check"),
+        ("2x8xB200", "0 OK", "right log"),
+        ("8xH100", "0 OK", "more nodes"),
+    ],
+)
+def test_doubtful_logs_draw_a_warning(log_of, cluster, verdict, message):
+    with pytest.warns(InputWarning, match=message):
+        result = calibrate_network(
+            load_cluster(cluster), [log_of(NOMINAL | {"inter_node": {"efficiency": 0.5}}, 16, verdict)]
+        )
+    assert result.cluster.devices == load_cluster(cluster).devices
+
+
+def test_unusable_logs(log_of):
+    with pytest.raises(InputError, match="a host ran 8 ranks"):
+        calibrate_network(load_cluster("4x4xH100"), [log_of(NOMINAL, 8)])
+    with pytest.raises(InputError, match="1 MiB or more"):
+        calibrate_network(load_cluster(NOMINAL), [log_of(NOMINAL, 8, largest=15)])
+    with pytest.raises(InputError, match="at least one"):
+        calibrate_network(load_cluster(NOMINAL), [])
+
+
+@needs_logs
+@pytest.mark.parametrize("path", sorted(LOGS.glob("nccl_*")), ids=lambda path: path.stem)
+def test_real_logs(path):
+    cluster = (
+        "8x4xH200" if "gh200" in path.name else "2x8xA100" if "a100" in path.name or "p4d" in path.name else NOMINAL
+    )
+    doubt = "failed its own check" if "gh200" in path.name else "below 1 MiB" if "truncated" in path.name else None
+    with pytest.warns(InputWarning, match=doubt) if doubt else nullcontext():
+        result = calibrate_network(load_cluster(cluster), [path])
+    (run,) = read_nccl_log(path)
+    nbytes, time_s = run.points[-1]
+    assert result.error_after < min(result.error_before, 0.25)
+    # The truncated log stops before its curve levels off; docs/cost-model.md lists that miss.
+    tolerance = 0.25 if "truncated" in path.name else 0.06
+    assert collective_time(result.cluster, run.kind, nbytes, range(run.ranks)) == pytest.approx(time_s, rel=tolerance)
+
+
+@needs_logs
+def test_nics_are_not_blamed_for_a_log_that_nvlink_bounds():
+    result = calibrate_network(load_cluster(NOMINAL), [LOGS / "nccl_all_reduce_p5_2node_tags_inside_rows.txt"])
+    assert result.cluster.node_groups[0].inter_node.efficiency > 0.9
