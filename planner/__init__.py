@@ -1,0 +1,49 @@
+"""An auto-parallel planner for distributed training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from planner.api import estimate, plan
+    from planner.executor.optimizers import SGD, Adam, AdamW
+    from planner.executor.trainer import Trainer
+    from planner.graph.builder import GraphBuilder
+    from planner.models import load_model
+    from planner.plans.plan import Plan
+    from planner.sharding.parallel_graph import propagate
+    from planner.validation.validator import validate
+
+# Imported on first use, so that `plan-model --help` loads neither numpy nor OR-tools.
+_HOMES = {
+    "SGD": "executor.optimizers",
+    "Adam": "executor.optimizers",
+    "AdamW": "executor.optimizers",
+    "GraphBuilder": "graph.builder",
+    "Plan": "plans.plan",
+    "Trainer": "executor.trainer",
+    "estimate": "api",
+    "load_model": "models",
+    "plan": "api",
+    "propagate": "sharding.parallel_graph",
+    "validate": "validation.validator",
+}
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "GraphBuilder",
+    "Plan",
+    "Trainer",
+    "estimate",
+    "load_model",
+    "plan",
+    "propagate",
+    "validate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'planner' has no attribute {name!r}")
+    return getattr(import_module(f"planner.{_HOMES[name]}"), name)

@@ -1,0 +1,32 @@
+"""Memory over time, in a form that adds up: a stretch of a program is its peak and what it leaves behind."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from costmodel.engines import Engine
+
+
+class MemoryUse(NamedTuple):
+    """Both figures are relative to the bytes that were live at the start."""
+
+    peak_nbytes: float = 0.0
+    net_nbytes: float = 0.0
+
+
+def in_sequence(uses: Iterable[MemoryUse]) -> MemoryUse:
+    peak = live = 0.0
+    for rise, net in uses:
+        if live + rise > peak:
+            peak = live + rise
+        live += net
+    return MemoryUse(peak, live)
+
+
+def required_nbytes(allocated_nbytes: float, engine: Engine) -> float:
+    """What the device must have for this many bytes of live tensors."""
+    return allocated_nbytes * (1 + engine.memory_slack) + engine.memory_overhead_bytes
+
+
+def usable_nbytes(device_nbytes: float, engine: Engine) -> float:
+    """The most bytes of live tensors that a device holds."""
+    return (device_nbytes - engine.memory_overhead_bytes) / (1 + engine.memory_slack)

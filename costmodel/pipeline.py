@@ -1,0 +1,142 @@
+"""The pipeline simulator: each stage computes in the order of its schedule, while transfers run beside it."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from costmodel.memory import MemoryUse, in_sequence
+
+FORWARD, BACKWARD, WEIGHT = range(3)
+
+
+class Action(NamedTuple):
+    """One phase of one chunk of the model on one micro-batch. Chunk c lives on stage c % stages."""
+
+    phase: int
+    chunk: int
+    micro_batch: int
+
+    def awaited(self, chunks: int) -> "Action | None":
+        """The action on another chunk whose result this one needs."""
+        neighbour = self.chunk + (-1, 1, chunks)[self.phase]
+        return Action(self.phase, neighbour, self.micro_batch) if 0 <= neighbour < chunks else None
+
+
+Table = tuple[tuple[Action, ...], ...]
+Schedule = Callable[[int, int, int], Table]
+"""Each stage's actions in order, given the numbers of stages, chunks a stage and micro-batches."""
+
+
+class ChunkCost(NamedTuple):
+    """By phase. `transfer_s` is for one micro-batch, either way, between this chunk and the one before."""
+
+    time_s: tuple[float, float, float]
+    memory: tuple[MemoryUse, ...] = (MemoryUse(),) * 3
+    transfer_s: float = 0.0
+
+
+class Event(NamedTuple):
+    action: Action
+    start_s: float
+    end_s: float
+
+
+class StageOutcome(NamedTuple):
+    finish_s: float
+    peak_nbytes: float
+
+
+def simulate(
+    schedule: Schedule, stages: int, micro_batches: int, chunks: Sequence[ChunkCost], overlap: float = 1.0
+) -> list[StageOutcome]:
+    """A schedule repeats every `stages` micro-batches once it is warm, so two short runs give any long one."""
+    short = 3 * stages + micro_batches % stages
+    if micro_batches <= short:
+        return _outcomes(schedule, stages, micro_batches, chunks, overlap)
+    shorter, longer = (_outcomes(schedule, stages, count, chunks, overlap) for count in (short - stages, short))
+    rounds = (micro_batches - short) // stages
+    busy = [sum(times) for times in _durations(chunks, overlap)]
+    # In the long run nothing is faster than the busiest stage, though the warm-up may still mask it.
+    round_s = max(longer[0].finish_s - shorter[0].finish_s, *(stages * sum(busy[s::stages]) for s in range(stages)))
+    return [
+        StageOutcome(b.finish_s + rounds * round_s, b.peak_nbytes + rounds * (b.peak_nbytes - a.peak_nbytes))
+        for a, b in zip(shorter, longer)
+    ]
+
+
+def events(
+    schedule: Schedule, stages: int, micro_batches: int, chunks: Sequence[ChunkCost], overlap: float = 1.0
+) -> list[Event]:
+    """Every action with its time, for drawing. This does grow with the number of micro-batches."""
+    order, durations = _order(schedule, stages, len(chunks), micro_batches), _durations(chunks, overlap)
+    ends = _end_times(order, stages, chunks, overlap)
+    return [Event(action, end - durations[action.chunk][action.phase], end) for (action, *_), end in zip(order, ends)]
+
+
+def blocked_s(chunks: Sequence[ChunkCost], index: int, overlap: float) -> tuple[float, float]:
+    """How long a chunk's forward and its backward are each held up by what they send."""
+    onward_s = chunks[index + 1].transfer_s if index + 1 < len(chunks) else 0.0
+    return (1 - overlap) * onward_s, (1 - overlap) * chunks[index].transfer_s
+
+
+def _durations(chunks: Sequence[ChunkCost], overlap: float) -> list[list[float]]:
+    return [
+        [time_s + sending_s for time_s, sending_s in zip(chunk.time_s, (*blocked_s(chunks, index, overlap), 0.0))]
+        for index, chunk in enumerate(chunks)
+    ]
+
+
+# An action, its stage, its place in a flat table by chunk and phase, and the position of the action that it awaits.
+_Entry = tuple[Action, int, int, int]
+
+
+@lru_cache(maxsize=64)
+def _order(schedule: Schedule, stages: int, chunks: int, micro_batches: int) -> list[_Entry]:
+    """The actions of all stages in an order in which each comes after those that it needs."""
+    table = schedule(stages, chunks // stages, micro_batches)
+    position: dict[Action | None, int] = {None: -1}
+    order: list[_Entry] = []
+    cursors, ready = [0] * stages, list(range(stages))
+    while ready:
+        stage = ready.pop()
+        row, start = table[stage], cursors[stage]
+        while cursors[stage] < len(row) and (awaited := row[cursors[stage]].awaited(chunks)) in position:
+            action = row[cursors[stage]]
+            position[action] = len(order)
+            order.append((action, stage, 3 * action.chunk + action.phase, position[awaited]))
+            cursors[stage] += 1
+        if cursors[stage] > start:
+            ready += [(stage - 1) % stages, (stage + 1) % stages]
+    if len(order) < sum(map(len, table)):
+        raise RuntimeError("the schedule deadlocks")
+    return order
+
+
+def _end_times(order: list[_Entry], stages: int, chunks: Sequence[ChunkCost], overlap: float) -> list[float]:
+    durations = [time_s for times in _durations(chunks, overlap) for time_s in times]
+    transfers = [overlap * chunk.transfer_s for chunk in chunks] + [0.0]
+    delays = [time_s for index in range(len(chunks)) for time_s in (transfers[index], transfers[index + 1], 0.0)]
+    clocks, links = [0.0] * stages, [0.0] * len(durations)
+    ends: list[float] = []
+    for _, stage, kind, awaited in order:
+        start_s = clocks[stage]
+        if awaited >= 0:
+            # A link carries one transfer at a time.
+            links[kind] = arrival_s = (links[kind] if links[kind] > ends[awaited] else ends[awaited]) + delays[kind]
+            if arrival_s > start_s:
+                start_s = arrival_s
+        clocks[stage] = start_s + durations[kind]
+        ends.append(clocks[stage])
+    return ends
+
+
+def _outcomes(
+    schedule: Schedule, stages: int, micro_batches: int, chunks: Sequence[ChunkCost], overlap: float
+) -> list[StageOutcome]:
+    order = _order(schedule, stages, len(chunks), micro_batches)
+    finishes = {entry[1]: end for entry, end in zip(order, _end_times(order, stages, chunks, overlap))}
+    peaks = [
+        in_sequence([chunks[chunk].memory[phase] for phase, chunk, _ in row]).peak_nbytes
+        for row in schedule(stages, len(chunks) // stages, micro_batches)
+    ]
+    return [StageOutcome(finishes[stage], peaks[stage]) for stage in range(stages)]

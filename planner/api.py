@@ -1,0 +1,40 @@
+"""`plan` and `estimate`, as Python functions."""
+
+from typing import Any
+
+from cluster_specs import Cluster, load_cluster
+from cluster_specs.errors import InputError
+from cluster_specs.files import PathLike
+from planner.graph.cuts import cut_graph
+from planner.graph.ir import Graph
+from planner.job import Job, Request, read_request, settle_job
+from planner.models import load_model
+from planner.plans.checks import engine_fault
+from planner.plans.plan import Plan
+from planner.plans.standard import standard_plan
+
+
+def plan(model: Any, cluster: Any, *, job: PathLike | None = None, **options: Any) -> Plan:
+    """Search for the fastest plan that fits. `options` are the keys of a job file, and override `job`."""
+    from planner.search.driver import search
+
+    return search(*_prepare(model, cluster, job, options))
+
+
+def estimate(model: Any, cluster: Any, *, job: PathLike | None = None, **options: Any) -> Plan:
+    """Price the standard layout with the given degrees. `options` are the keys of a job file, and override `job`."""
+    graph, hardware, settled, request, bounds = _prepare(model, cluster, job, options)
+    if request.pins:
+        raise InputError("pins hold a search to given layouts, and estimate searches nothing. Use plan.")
+    result = standard_plan(graph, hardware, settled, request, bounds)
+    if fault := engine_fault(result):
+        raise InputError(f"{fault}. Change the layout, or use the engine torch.")
+    return result
+
+
+def _prepare(
+    model: Any, cluster: Any, job: PathLike | None, options: dict[str, Any]
+) -> tuple[Graph, Cluster, Job, Request, tuple[int, ...]]:
+    request, hardware, graph = read_request(job, options), load_cluster(cluster), load_model(model)
+    graph, bounds = cut_graph(graph, request.cuts) if request.cuts else (graph, ())
+    return graph, hardware, settle_job(graph, hardware, request), request, bounds

@@ -1,0 +1,77 @@
+"""Everything that a plan decides. The program, the estimate and the reports all follow from this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from cluster_specs import Cluster
+from costmodel.engines import ENGINES, Engine
+from planner.graph.ir import Graph, Sizes
+from planner.job import Job
+from planner.ops.site import Geometry
+from planner.sharding.meshes import without_stages
+from planner.sharding.sharding import Sharding
+from spmd_rules import Mesh
+
+
+class Chunk(NamedTuple):
+    """The layers from `start` up to `stop`, which one stage runs in one go.
+
+    `recompute` applies to its first `recompute_layers` layers, embeddings and heads apart, or to all if that is None.
+    """
+
+    start: int
+    stop: int
+    sharding: Sharding
+    zero: int = 0
+    recompute: str = "none"
+    recompute_layers: int | None = None
+
+    def recompute_modes(self, graph: Graph) -> Iterator[str]:
+        """For each of its layers."""
+        left = self.stop - self.start if self.recompute_layers is None else self.recompute_layers
+        for layer in graph.layers[self.start : self.stop]:
+            applies = left > 0 and layer.block.role == "layer"
+            left -= applies
+            yield self.recompute if applies else "none"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decisions:
+    """Chunk c lives on stage c % pp. Stages are the positions along the mesh's `pp` axis."""
+
+    graph: Graph
+    cluster: Cluster
+    job: Job
+    mesh: Mesh
+    micro_batch: int
+    schedule: str
+    chunks: tuple[Chunk, ...]
+
+    def degree(self, role: str) -> int:
+        return self.mesh.size(self.mesh.axes(role))
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.job.engine]
+
+    @property
+    def micro_batches(self) -> int:
+        return self.job.global_batch // (self.degree("dp") * self.micro_batch)
+
+    @property
+    def sizes(self) -> Sizes:
+        """Of one micro-batch on all data replicas together."""
+        return self.geometry.sizes
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        zigzag = self.degree("cp") > 1 and self.chunks[0].sharding.context_style != "all-to-all"
+        return geometry_of(self.graph, self.job, without_stages(self.mesh), self.micro_batch, zigzag)
+
+
+@lru_cache(maxsize=1024)
+def geometry_of(graph: Graph, job: Job, mesh: Mesh, micro_batch: int, zigzag: bool) -> Geometry:
+    """Plans that agree in these share one object, and with it everything that has been priced for it."""
+    return Geometry(job.sizes(graph, mesh.size(mesh.axes("dp")) * micro_batch), mesh, job.precision, zigzag)

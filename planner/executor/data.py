@@ -1,0 +1,76 @@
+"""Weights and batches: seeded random ones, and checks of those that the user gives."""
+
+import zlib
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from cluster_specs.errors import InputError, did_you_mean
+from planner.graph.ir import Array, Graph, Sizes, Tensor
+
+
+def _generator(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+def random_weights(graph: Graph, sizes: Sizes, seed: int = 0, jitter: float = 0.0) -> dict[str, Array]:
+    """`jitter` moves weights off their exact ones and zeros, behind which a misplaced piece would go unseen."""
+    weights = {}
+    for tensor in graph.parameters:
+        shape = tensor.shape(sizes)
+        spread = prod(shape[1:]) ** -0.5 if tensor.init == "normal" else jitter
+        for name in graph.names_of(tensor):
+            noise = _generator(seed, name).uniform(-1, 1, shape)
+            weights[name] = np.asarray((tensor.init == "ones") + spread * noise)
+    return weights
+
+
+def _index_limit(graph: Graph, tensor: Tensor, sizes: Sizes) -> int | None:
+    return min((prod(sizes[factor] for factor in dim) for dim in graph.ranges.get(tensor.name, ())), default=None)
+
+
+def random_batch(graph: Graph, sizes: Sizes, seed: int = 0) -> dict[Tensor, Array]:
+    """Inputs and labels. Integers that index nothing, such as attention masks, are all ones."""
+    batch: dict[Tensor, Array] = {}
+    for tensor in (*graph.inputs, *filter(None, [graph.label])):
+        generator, shape, limit = _generator(seed, tensor.name), tensor.shape(sizes), _index_limit(graph, tensor, sizes)
+        if tensor.is_float:
+            batch[tensor] = generator.standard_normal(shape)
+        else:
+            batch[tensor] = generator.integers(0, limit, shape) if limit else np.ones(shape, dtype=tensor.dtype)
+    if graph.label and graph.loss_name == "soft_cross_entropy":
+        batch[graph.label] = np.exp(batch[graph.label]) / np.exp(batch[graph.label]).sum(-1, keepdims=True)
+    return batch
+
+
+def checked_array(graph: Graph, tensor: Tensor, given: Any, sizes: Sizes, name: str) -> Array:
+    try:
+        array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not an array: {error}") from None
+    if array.shape != tensor.shape(sizes):
+        raise InputError(f"{name} has the shape {array.shape}, but the plan is for {tensor.shape(sizes)}.")
+    if array.dtype.kind not in ("f" if tensor.is_float else "iub"):
+        raise InputError(
+            f"{name} has the dtype {array.dtype}, but must hold {'floats' if tensor.is_float else 'integers'}."
+        )
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinity.")
+    if (limit := _index_limit(graph, tensor, sizes)) and not 0 <= array.min() <= array.max() < limit:
+        stray = array.min() if array.min() < 0 else array.max()
+        raise InputError(f"{name} holds the id {stray}, but ids must be from 0 to {limit - 1}.")
+    return array.astype(np.float64 if tensor.is_float else tensor.dtype)
+
+
+def checked_weights(graph: Graph, given: Mapping[str, Any], sizes: Sizes) -> dict[str, Array]:
+    """A tied weight may stand under any of its names. Entries that are no parameters, such as buffers, are not read."""
+    keys = {graph.aliases.get(key, key): key for key in given} | {key: key for key in given}
+    weights = {}
+    for tensor in graph.parameters:
+        for name in graph.names_of(tensor):
+            if name not in keys:
+                raise InputError(f"weights: {name} is missing.{did_you_mean(name, given)}")
+            weights[name] = checked_array(graph, tensor, given[keys[name]], sizes, f"the weight {name}")
+    return weights

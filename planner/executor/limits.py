@@ -1,0 +1,37 @@
+"""How much the virtual devices may take of this machine."""
+
+from math import prod
+
+from cluster_specs.errors import InputError
+from planner.program.program import Program
+from planner.program.tasks import Phase, Value
+
+MAX_NBYTES = 16 * 2**30
+MAX_DEVICES = 1024
+
+
+class TooLargeError(InputError):
+    """A program that cannot be run on this machine."""
+
+
+def check_fits_here(program: Program) -> None:
+    """Refuse at once, on a rough count: the state and one forward pass of every device, dense and in float64."""
+    geometry = program.geometry
+    devices = prod(geometry.mesh.shape)
+
+    def nbytes(value: Value) -> float:
+        return 8 * devices * geometry.elements(value.tensor, value.layout) / value.tensor.density
+
+    total = 0.0
+    for chunk in program.chunks:
+        for block, count in chunk.counted():
+            made = [value for task in block.tasks(Phase.FORWARD) if not task.is_view for value in task.outputs]
+            total += count * (
+                sum(map(nbytes, block.state)) + min(program.micro_batches, program.stages) * sum(map(nbytes, made))
+            )
+    if total > MAX_NBYTES or devices * program.stages > MAX_DEVICES:
+        raise TooLargeError(
+            f"running {program.graph.name} on {devices * program.stages} virtual devices needs about "
+            f"{total / 2**30:,.0f} GiB here; the limits are {MAX_DEVICES} devices and {MAX_NBYTES // 2**30} GiB. "
+            "Use a smaller model, batch or cluster."
+        )

@@ -1,0 +1,125 @@
+"""Training under a plan, in numpy, on virtual devices."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cluster_specs.errors import InputError
+from costmodel.pipeline import FORWARD, Table
+from planner.decisions import Decisions
+from planner.executor.data import checked_array, checked_weights, random_weights
+from planner.executor.limits import check_fits_here
+from planner.executor.machine import Machine
+from planner.executor.optimizers import Optimizer
+from planner.graph.ir import BATCH, Array, Tensor
+from planner.program.lowering import lower, settings_of
+from planner.program.program import Program
+from planner.program.tasks import Kind
+
+
+def program_for(plan: Decisions, optimizer: Optimizer, verify: bool = False) -> Program:
+    settings = settings_of(plan)._replace(
+        optimizer_buffers=optimizer.buffers, clips=optimizer.max_grad_norm is not None
+    )
+    return lower(plan, settings, verify)
+
+
+class Trainer:
+    """Each virtual device holds only its own shards. Arithmetic is float64, whatever the plan's precision.
+
+    `seed` gives the dropout masks, and the weights if neither `weights` nor the model has any.
+    """
+
+    def __init__(
+        self,
+        plan: Decisions,
+        optimizer: Optimizer,
+        weights: Mapping[str, Any] | None = None,
+        *,
+        seed: int = 0,
+        dropout: bool = True,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"the optimizer must be planner's SGD, Adam or AdamW, not {type(optimizer).__name__}.")
+        self._graph, self._sizes = plan.graph, plan.job.sizes(plan.graph, plan.job.global_batch)
+        self._program = program_for(plan, optimizer)
+        check_fits_here(self._program)
+        given = plan.graph.weights if weights is None else weights
+        arrays = (
+            random_weights(plan.graph, self._sizes, seed)
+            if given is None
+            else checked_weights(plan.graph, given, self._sizes)
+        )
+        self._machine = Machine(self._program, optimizer, arrays, seed, dropout)
+        self._next = "forward"
+
+    def step(self, inputs: Sequence[Any], labels: Any = None) -> float:
+        """Train on one global batch, in the order of the plan's schedule, and return its loss."""
+        self._machine.begin(self._inputs(inputs) | self._labels(labels))
+        self._machine.run(self._program.table)
+        self._machine.reduce()
+        self._machine.update()
+        self._next = "forward"
+        return self._machine.loss()
+
+    def forward(self, inputs: Sequence[Any]) -> list[Array]:
+        """The model's outputs for one global batch. Every micro-batch's activations are kept for `backward`."""
+        self._machine.begin(self._inputs(inputs))
+        self._machine.run(self._part_of_schedule(forward=True))
+        self._next = "backward"
+        return [self._joined(tensor) for tensor in self._graph.outputs]
+
+    def backward(self, labels: Any = None) -> float:
+        """Compute the gradients, and return the loss."""
+        self._expect("backward", after="forward")
+        self._machine.data |= self._labels(labels)
+        self._machine.run(self._part_of_schedule(forward=False))
+        self._machine.reduce()
+        self._next = "update"
+        return self._machine.loss()
+
+    def update(self) -> None:
+        self._expect("update", after="backward")
+        self._machine.update()
+        self._next = "forward"
+
+    def weights(self) -> dict[str, Array]:
+        """Whole arrays, under the names of a `state_dict`: a tied weight stands under each of its names."""
+        return self._whole(Kind.PARAMETER)
+
+    def gradients(self) -> dict[str, Array]:
+        """Those of the last backward pass, before clipping."""
+        return self._whole(Kind.GRADIENT)
+
+    def _whole(self, kind: Kind) -> dict[str, Array]:
+        arrays = {name: copies[0] for name, copies in self._machine.copies(kind).items()}
+        return arrays | {alias: arrays[name] for alias, name in self._graph.aliases.items() if name in arrays}
+
+    def _joined(self, tensor: Tensor) -> Array:
+        parts = [part for _, part in sorted(self._machine.outputs[tensor].items())]
+        axis = next((axis for axis, dim in enumerate(tensor.dims) if BATCH in dim), None)
+        return parts[0] if axis is None else np.concatenate(parts, axis)
+
+    def _part_of_schedule(self, forward: bool) -> Table:
+        return tuple(tuple(a for a in row if (a.phase == FORWARD) == forward) for row in self._program.table)
+
+    def _expect(self, call: str, after: str) -> None:
+        if self._next != call:
+            raise InputError(f"{call}() comes once after each {after}().")
+
+    def _inputs(self, inputs: Sequence[Any]) -> dict[Tensor, Array]:
+        expected = self._graph.inputs
+        if not isinstance(inputs, list | tuple) or len(inputs) != len(expected):
+            raise InputError(
+                f"the inputs are a list with one array for each of: {', '.join(t.name for t in expected)}."
+            )
+        return {
+            t: checked_array(self._graph, t, x, self._sizes, f"the input {t.name}") for t, x in zip(expected, inputs)
+        }
+
+    def _labels(self, labels: Any) -> dict[Tensor, Array]:
+        tensor = self._graph.label
+        if tensor and labels is None:
+            raise InputError(f"the loss {self._graph.loss_name} needs labels.")
+        return {tensor: checked_array(self._graph, tensor, labels, self._sizes, "the label array")} if tensor else {}

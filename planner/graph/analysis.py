@@ -1,0 +1,78 @@
+"""Facts about a graph that follow from its ops."""
+
+from functools import lru_cache
+
+from planner.graph.ir import BATCH, SEQ, Graph, Node, Sizes, Tensor
+from planner.ops import OPS
+from planner.ops.site import Geometry, Site
+from spmd_rules import Mesh
+
+
+@lru_cache(maxsize=64)
+def needs_gradient(graph: Graph) -> frozenset[Tensor]:
+    """The tensors on a differentiable path from a trainable parameter to the loss."""
+    edges = [
+        (node.inputs[position], output)
+        for node in graph.nodes
+        for gradient in OPS[node.op].gradients(node)
+        for position in gradient.of
+        for output in OPS[node.op].results(node)
+        if node.inputs[position].is_float and output.is_float
+    ]
+    for block, _ in graph.blocks:
+        edges += [(end, carry.inner) for carry in block.carries for end in (carry.initial, carry.result)]
+    trainable = {tensor for tensor in graph.parameters if tensor.trainable}
+    return frozenset(_reached(trainable, edges) & _reached({graph.loss}, [(b, a) for a, b in reversed(edges)]))
+
+
+def _reached(found: set[Tensor], edges: list[tuple[Tensor, Tensor]]) -> set[Tensor]:
+    count = -1
+    while count != len(found):
+        count = len(found)
+        for source, target in edges:
+            if source in found:
+                found.add(target)
+    return found
+
+
+@lru_cache(maxsize=64)
+def whole_factors(graph: Graph) -> frozenset[str]:
+    """Factors that some op cannot cut."""
+    return frozenset(node.factor_of[label] for node in graph.nodes for label in node.rule.whole)
+
+
+def _mixes(node: Node, factor: str) -> bool:
+    return any(node.factor_of[label] == factor for label in (*node.rule.whole, *node.rule.reduced))
+
+
+@lru_cache(maxsize=64)
+def mixes_samples(graph: Graph) -> str | None:
+    """Why the batch cannot be split into micro-batches, if it cannot."""
+    if BATCH in graph.fixed or BATCH not in graph.outputs[0].factors:
+        return "its batch dimension is sliced, regrouped or summed"
+    nodes = (node for node in graph.nodes if node.op != "batch_mean" and node.outputs[0] is not graph.loss)
+    return next((f"{node.name} mixes samples" for node in nodes if _mixes(node, BATCH)), None)
+
+
+@lru_cache(maxsize=64)
+def can_cut_context(graph: Graph) -> bool:
+    """Whether tokens may be dealt to devices in any order: only attention, which knows their positions, mixes them."""
+    mixing = (node for node in graph.nodes for label in node.rule.whole if node.factor_of[label] == SEQ)
+    return SEQ in graph.sizes and all(OPS[node.op].rotates for node in mixing)
+
+
+def forward_matmul_flops(graph: Graph, sizes: Sizes) -> int:
+    """Two for each multiply-add, and attention without the causal discount, as PyTorch's counter has it."""
+    return _forward_matmul_flops(graph, tuple(sizes.items()))
+
+
+@lru_cache(maxsize=64)
+def _forward_matmul_flops(graph: Graph, sizes: tuple[tuple[str, int], ...]) -> int:
+    geometry = Geometry(dict(sizes), Mesh(()))
+    return round(
+        sum(
+            OPS[node.op].flops(Site(node, (), geometry)) * len(labels)
+            for block, labels in graph.blocks
+            for node in block.nodes
+        )
+    )

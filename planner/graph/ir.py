@@ -1,0 +1,256 @@
+"""The forward graph: blocks of ops, each with a repeat count, over tensors whose shapes are products of factors."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+from spmd_rules.rule import Dims, Rule
+
+Array = NDArray[Any]
+Sizes = Mapping[str, int]
+
+BATCH, SEQ = "batch", "seq"
+"""The two factors that a job binds."""
+
+INDEX = "{i}"
+"""In a repeated block, the part of a name that tells the repeats apart."""
+
+FLOAT = "float"
+"""The dtype that stands for the job's precision."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A parameter's name and shape are those of the checkpoint.
+
+    `density` is the share of elements that exist: a token is present only in the experts it is routed to.
+    """
+
+    name: str
+    dims: Dims
+    dtype: str = FLOAT
+    kind: Literal["input", "label", "parameter", "constant", "activation"] = "activation"
+    trainable: bool = False
+    init: Literal["normal", "ones", "zeros"] = "normal"
+    density: float = 1.0
+
+    @cached_property
+    def factors(self) -> tuple[str, ...]:
+        return sum(self.dims, ())
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype not in ("int64", "bool")
+
+    def shape(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(prod(sizes[factor] for factor in dim) for dim in self.dims)
+
+    def elements(self, sizes: Sizes) -> int:
+        return prod(sizes[factor] for factor in self.factors)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One op. Its rule has one label for each factor of each of its tensors."""
+
+    op: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    rule: Rule
+    attrs: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.outputs[0].name
+
+    @cached_property
+    def factor_of(self) -> dict[str, str]:
+        labels = self.rule.input_labels + self.rule.output_labels
+        return {
+            label: factor
+            for tensor, names in zip(self.inputs + self.outputs, labels)
+            for label, factor in zip(names, tensor.factors)
+        }
+
+    def labels(self, declared: str) -> tuple[str, ...]:
+        """The labels that a label of the op's declaration became, when other ops split it into factors."""
+        return self._refinements.get(declared, ())
+
+    @cached_property
+    def _refinements(self) -> dict[str, tuple[str, ...]]:
+        found = defaultdict(list)
+        for label in self.factor_of:
+            found[label.partition("__")[0]].append(label)
+        return {declared: tuple(labels) for declared, labels in found.items()}
+
+
+class Carry(NamedTuple):
+    """What one repeat of a block hands to the next. The first repeat starts from `initial`."""
+
+    initial: Tensor
+    inner: Tensor
+    result: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The unit of pipeline stages, recompute and ZeRO. Embeddings and heads are `edge`s: they are not recomputed."""
+
+    name: str
+    nodes: tuple[Node, ...]
+    role: Literal["layer", "edge", "loss"] = "layer"
+    carries: tuple[Carry, ...] = ()
+
+    @cached_property
+    def produced(self) -> frozenset[Tensor]:
+        return frozenset(tensor for node in self.nodes for tensor in node.outputs)
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        """What comes from outside the block, parameters included."""
+        return tuple(dict.fromkeys(t for node in self.nodes for t in node.inputs if t not in self.produced))
+
+    @cached_property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self.reads if tensor.kind == "parameter")
+
+
+class Layer(NamedTuple):
+    """One repeat of a block. `label` replaces `{i}` in its names."""
+
+    block: Block
+    repeat: int
+    label: str
+
+    @property
+    def name(self) -> str:
+        return self.block.name.replace(INDEX, self.label)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A model with its loss. Trying another batch, or a miniature, only needs another table of sizes.
+
+    `fixed` factors cannot be resized. `ranges` gives, for each integer input, the dimensions that it indexes.
+    `bounds` pairs a dimension with one that it must not exceed, such as the sequence with a table of positions.
+    `aliases` are further checkpoint names of tied parameters.
+    """
+
+    name: str
+    blocks: tuple[tuple[Block, tuple[str, ...]], ...]
+    sizes: Sizes
+    inputs: tuple[Tensor, ...]
+    label: Tensor | None
+    outputs: tuple[Tensor, ...]
+    loss: Tensor
+    loss_name: str
+    example_batch: int | None = None
+    fixed: frozenset[str] = frozenset()
+    ranges: Mapping[str, Dims] = field(default_factory=dict)
+    bounds: tuple[tuple[tuple[str, ...], tuple[str, ...]], ...] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    constants: Mapping[str, Array] = field(default_factory=dict)
+    weights: Mapping[str, Array] | None = None
+    origin: Mapping[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<model {self.name}: {self.parameter_count():,} parameters>"
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(Layer(block, *repeat) for block, labels in self.blocks for repeat in enumerate(labels))
+
+    @cached_property
+    def labels(self) -> dict[Block, tuple[str, ...]]:
+        return dict(self.blocks)
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(node for block, _ in self.blocks for node in block.nodes)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        initial = [carry.initial for block, _ in self.blocks for carry in block.carries]
+        used = [tensor for node in self.nodes for tensor in node.inputs + node.outputs]
+        return {tensor.name: tensor for tensor in (*self.inputs, *initial, *used)}
+
+    @cached_property
+    def home(self) -> dict[Tensor, Block]:
+        """The block that makes a tensor, or else the first that reads it."""
+        first_reader = {tensor: block for block, _ in reversed(self.blocks) for tensor in block.reads}
+        return first_reader | {tensor: block for block, _ in self.blocks for tensor in block.produced}
+
+    @cached_property
+    def producer(self) -> dict[Tensor, tuple[Node, int]]:
+        return {tensor: (node, at) for node in self.nodes for at, tensor in enumerate(node.outputs)}
+
+    @cached_property
+    def readers(self) -> dict[Tensor, list[tuple[Node, int]]]:
+        readers: dict[Tensor, list[tuple[Node, int]]] = {tensor: [] for tensor in self.tensors.values()}
+        for node in self.nodes:
+            for at, tensor in enumerate(node.inputs):
+                readers[tensor].append((node, at))
+        return readers
+
+    @cached_property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(tensor for block, _ in self.blocks for tensor in block.parameters))
+
+    @cached_property
+    def shared_parameters(self) -> frozenset[Tensor]:
+        """Those that more than one layer reads."""
+        uses = Counter[Tensor]()
+        for block, labels in self.blocks:
+            uses.update({tensor: 1 if INDEX in tensor.name else len(labels) for tensor in block.parameters})
+        return frozenset(tensor for tensor, count in uses.items() if count > 1)
+
+    @cached_property
+    def exported(self) -> frozenset[Tensor]:
+        """Activations that outlive the layer that makes them."""
+        crossing = [tensor for block, _ in self.blocks for tensor in block.reads]
+        carried = [t for block, _ in self.blocks for carry in block.carries for t in (carry.initial, carry.result)]
+        return frozenset(t for t in (*crossing, *carried, *self.outputs, self.loss) if t in self.producer)
+
+    @cached_property
+    def anchor(self) -> dict[Tensor, Tensor]:
+        """For each tensor that has a layout of its own between the ops, the tensor whose layout that is.
+
+        These are the sources, whatever leaves a block or has several readers, and the three ends of a carry,
+        which share one.
+        """
+        anchor = {
+            tensor: tensor
+            for tensor, readers in self.readers.items()
+            if tensor not in self.producer or tensor in self.exported or len(readers) > 1
+        }
+        for block, _ in self.blocks:
+            for carry in block.carries:
+                joined = {anchor.get(tensor, tensor) for tensor in carry}
+                anchor |= {tensor: carry.result for tensor in (*anchor, *carry) if anchor.get(tensor, tensor) in joined}
+        return anchor
+
+    def names_of(self, tensor: Tensor) -> list[str]:
+        """A tensor's name in each repeat of its block."""
+        if INDEX not in tensor.name:
+            return [tensor.name]
+        return [tensor.name.replace(INDEX, label) for label in self.labels[self.home[tensor]]]
+
+    def resolve(self, tensor: Tensor, layer: Layer) -> str:
+        """The name of the one tensor that a layer means by `tensor`."""
+        for carry in layer.block.carries:
+            if tensor is carry.inner:
+                if layer.repeat == 0:
+                    return self.resolve(carry.initial, layer)
+                return carry.result.name.replace(INDEX, self.labels[layer.block][layer.repeat - 1])
+        if INDEX not in tensor.name:
+            return tensor.name
+        home = self.home[tensor]
+        return tensor.name.replace(INDEX, layer.label if home is layer.block else self.labels[home][-1])
+
+    def parameter_count(self, sizes: Sizes | None = None) -> int:
+        return sum(tensor.elements(sizes or self.sizes) * len(self.names_of(tensor)) for tensor in self.parameters)

@@ -1,0 +1,27 @@
+"""The table of ops. Importing a module enters its ops."""
+
+from planner.ops import (
+    attention,
+    contraction,
+    elementwise,
+    indexing,
+    movement,
+    normalization,
+    reduction,
+    routing,
+    spatial,
+)
+from planner.ops.op import OPS
+
+__all__ = [
+    "OPS",
+    "attention",
+    "contraction",
+    "elementwise",
+    "indexing",
+    "movement",
+    "normalization",
+    "reduction",
+    "routing",
+    "spatial",
+]

@@ -1,0 +1,193 @@
+"""Attention and rotary positions.
+
+Attention's attributes: `causal`, `window` (how far back a query sees), `scale`, `softcap`, `dropout`, `layout`, and
+`flash` (false for a kernel that keeps the probabilities). The kernels accept any subset of the keys, and return each
+row's log-sum-exp, so that ring attention can merge their results.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from costmodel.records import DTYPE_BYTES, Kernel
+from planner.graph.ir import FLOAT, Array, Node
+from planner.ops.elementwise import dropout_gain, keep_mask, sum_to
+from planner.ops.op import Attrs, Gradient, Work, define
+from planner.ops.site import Site
+from spmd_rules import ShardingError
+from spmd_rules.notation import Shape, declare, rule_of
+from spmd_rules.rule import Dims, Rule
+
+_HIDDEN = -1e300  # a masked score; finite, so that a row with no visible key stays a number
+
+
+def _heads_first(site: Site, x: Array) -> Array:
+    """[b, h, s, d] from the op's layout, and back."""
+    return x.swapaxes(1, 2) if site.attrs.get("layout", "bshd") == "bshd" else x
+
+
+def _per_query_head(site: Site, x: Array) -> Array:
+    return np.repeat(_heads_first(site, x), site.size("g"), axis=1)
+
+
+def _scale(site: Site) -> float:
+    return float(site.attr("scale") or site.size("d") ** -0.5)
+
+
+def _scores(site: Site, q: Array, k: Array, mask: Sequence[Array]) -> tuple[Array, Any]:
+    """The masked scores, and their slope with respect to q . k."""
+    scores = _heads_first(site, q) @ _per_query_head(site, k).swapaxes(2, 3) * _scale(site)
+    slope = _scale(site)
+    if cap := site.attrs.get("softcap"):
+        scores = cap * np.tanh(scores / cap)
+        slope = slope * (1 - (scores / cap) ** 2)
+    if mask:
+        scores = scores + mask[0]
+    distance = site.index(site.node.labels("s"))[:, None] - site.index(site.node.labels("t"))
+    if site.attrs.get("causal"):
+        scores = np.where(distance >= 0, scores, _HIDDEN)
+    if window := site.attr("window"):
+        scores = np.where(np.abs(distance) < window, scores, _HIDDEN)
+    return scores, slope
+
+
+def _kept(site: Site, shape: tuple[int, ...]) -> Any:
+    if not (rate := site.attrs.get("dropout")):
+        return 1.0
+    labels = sum((site.node.labels(label) for label in ("b", "kv", "g", "s", "t")), ())
+    return keep_mask(site, labels, rate).reshape(shape) * dropout_gain(site, rate)
+
+
+def _attention(site: Site, q: Array, k: Array, v: Array, *mask: Array) -> tuple[Array, ...]:
+    scores, _ = _scores(site, q, k, mask)
+    largest = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - largest)
+    total = weights.sum(-1, keepdims=True)
+    weights /= total
+    kept = _kept(site, scores.shape)
+    result = _heads_first(site, (weights * kept) @ _per_query_head(site, v))
+    log_total = (largest + np.log(total))[..., 0]
+    if site.attrs.get("flash", True):
+        return result, log_total
+    return result, log_total, weights, *((kept > 0, weights * kept) if site.attrs.get("dropout") else ())
+
+
+def _attention_gradient(site: Site, dy: Array, q: Array, k: Array, v: Array, *saved: Array) -> tuple[Array, ...]:
+    masks = len(site.node.inputs) - 3
+    y, log_total = saved[masks : masks + 2]
+    scores, slope = _scores(site, q, k, saved[:masks])
+    weights, kept, dy = np.exp(scores - log_total[..., None]), _kept(site, scores.shape), _heads_first(site, dy)
+    d_weights = dy @ _per_query_head(site, v).swapaxes(2, 3) * kept
+    d_scores = weights * (d_weights - (dy * _heads_first(site, y)).sum(-1, keepdims=True))
+
+    def per_key_head(x: Array) -> Array:
+        return _heads_first(site, x.reshape(x.shape[0], -1, site.size("g"), *x.shape[2:]).sum(2))
+
+    dq = _heads_first(site, (d_scores * slope) @ _per_query_head(site, k))
+    dk = per_key_head((d_scores * slope).swapaxes(2, 3) @ _heads_first(site, q))
+    dv = per_key_head((weights * kept).swapaxes(2, 3) @ dy)
+    return dq, dk, dv, *(sum_to(d_scores, shape) for shape in site.input_shapes[3:])
+
+
+def merge_attention(site: Site, a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+    """(result, log-sum-exp) over two sets of keys, from those over each."""
+    log_total = np.logaddexp(a[1], b[1])
+    shares = [_heads_first(site, np.exp(part[1] - log_total)[..., None]) for part in (a, b)]
+    return a[0] * shares[0] + b[0] * shares[1], log_total
+
+
+def _residuals(rule: Rule, attrs: Attrs) -> list[tuple[Dims, str]]:
+    seq = 1 if attrs.get("layout", "bshd") == "bshd" else 2
+    q, k = rule.inputs[:2]
+    rows = (q[0], q[3 - seq], q[seq])
+    if attrs.get("flash", True):
+        return [(rows, "fp32")]
+    kept = [FLOAT, "bool", FLOAT] if attrs.get("dropout") else [FLOAT]
+    return [(rows, "fp32"), *(((*rows, k[seq]), dtype) for dtype in kept)]
+
+
+def _flops(site: Site) -> float:
+    return (
+        2.0
+        * site.size("b")
+        * site.size("kv")
+        * site.size("g")
+        * site.size("s")
+        * site.size("t")
+        * (site.size("d") + site.size("e"))
+    )
+
+
+def _visible_share(site: Site) -> float:
+    """The share of the scores that a flash kernel computes, on the device that has the most."""
+    if not site.attrs.get("causal"):
+        return 1.0
+    mesh, window = site.geometry.mesh, site.attrs.get("window")
+    even = mesh.groups.get("cp", ()) if site.geometry.zigzag else ()
+    parts = mesh.size(a for label in site.node.labels("s") for a in site.cuts.get(label, ()) if a not in even)
+    reaches = [
+        min(1.0, (w or np.inf) / site.full_count(site.node.labels("t")))
+        for w in (window["by_repeat"] if isinstance(window, dict) else [window])
+    ]
+    return float(sum(reach - reach**2 / (2 * parts) for reach in reaches) / len(reaches))
+
+
+def _work(backward: bool) -> Work:
+    def work(site: Site, nbytes: float) -> list[Kernel]:
+        heads = site.size("b") * site.size("kv") * site.size("g")
+        s, t, d = site.size("s"), site.size("t"), site.size("d")
+        if site.attrs.get("flash", True):
+            # Backward computes the scores again, and then four products where forward has two.
+            flops = _flops(site) * _visible_share(site) * (2.5 if backward else 1)
+            return [
+                Kernel("attention_backward" if backward else "attention", flops, nbytes, site.dtype, (heads, s, t, d))
+            ]
+        scores = float(heads * s * t * DTYPE_BYTES[site.dtype])
+        traffic = scores + site.input_nbytes[0] + site.input_nbytes[1]
+        products = [
+            Kernel("matmul", _flops(site) / 2, traffic, site.dtype, (heads, s, n, k)) for n, k in ((t, d), (d, t))
+        ]
+        passes = [3.0 if backward else 2.0, *([2.5] if site.attrs.get("dropout") else [])]
+        return products * (2 if backward else 1) + [Kernel("memory", 0.0, n * scores, site.dtype) for n in passes]
+
+    return work
+
+
+def _gradients(node: Node) -> list[Gradient]:
+    inputs = tuple(range(len(node.inputs)))
+    return [Gradient(inputs, _attention_gradient, inputs, tuple(range(len(node.outputs))), _work(backward=True))]
+
+
+define(
+    "attention",
+    _attention,
+    _gradients,
+    work=_work(backward=False),
+    flops=_flops,
+    residuals=_residuals,
+    prepare=lambda shapes, attrs: attrs | {"knows_positions": True},
+    selective=True,
+    rotates="t",
+)
+
+
+@rule_of("rotary")
+def _rotary_rule(shapes: list[Shape], frequencies: Any, gain: float = 1.0, interleaved: bool = False) -> Rule:
+    """x as [batch, seq, heads, d]. Its first 2 * len(frequencies) features turn, in halves or `interleaved` pairs."""
+    lists = frequencies["by_repeat"] if isinstance(frequencies, dict) else [frequencies]
+    if any(2 * len(one) > shapes[0][-1] for one in lists):
+        raise ShardingError(f"a head of {shapes[0][-1]} features has room for half as many frequencies")
+    return declare("b s h d -> b s h d", shapes, whole="d", fixed="d", linear=((0,),))
+
+
+def _turn(site: Site, x: Array, direction: int) -> Array:
+    angles = direction * site.index(site.node.labels("s"))[:, None, None] * np.array(site.attr("frequencies"))
+    cos, sin, n = np.cos(angles) * site.attr("gain", 1.0), np.sin(angles) * site.attr("gain", 1.0), angles.shape[-1]
+    pairs = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if site.attrs.get("interleaved") else (slice(n), slice(n, 2 * n))
+    a, b, y = x[..., pairs[0]], x[..., pairs[1]], x.copy()
+    y[..., pairs[0]], y[..., pairs[1]] = a * cos - b * sin, b * cos + a * sin
+    return y
+
+
+define("rotary", lambda site, x: _turn(site, x, 1), [Gradient((0,), lambda site, dy: _turn(site, dy, -1))])

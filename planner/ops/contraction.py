@@ -1,0 +1,96 @@
+"""Matrix products. The rule's labels are an einsum, and each gradient is that einsum with two tensors swapped."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cluster_specs.errors import InputError
+from costmodel.records import Kernel
+from planner.graph.ir import Array, Node
+from planner.ops.op import Gradient, Work, define
+from planner.ops.site import Site
+
+Labels = tuple[str, ...]
+_WORTH_BLAS_ELEMENTS = 4096
+
+
+def _contract(site: Site, operands: Sequence[tuple[Array, Labels]], result: Labels, shape: tuple[int, ...]) -> Array:
+    number = {label: i for i, label in enumerate(site.local)}
+    present = [label for label in result if any(label in labels for _, labels in operands)]
+    arguments: list[Any] = []
+    for array, labels in operands:
+        arguments += [array.reshape([site.local[label] for label in labels]), [number[label] for label in labels]]
+    large = any(array.size > _WORTH_BLAS_ELEMENTS for array, _ in operands)
+    product = np.einsum(*arguments, [number[label] for label in present], optimize=large)
+    if len(present) < len(result):
+        product = product.reshape([site.local[label] if label in present else 1 for label in result])
+        product = np.broadcast_to(product, [site.local[label] for label in result])
+    return np.asarray(product).reshape(shape)
+
+
+def matmul_kernel(site: Site, batch: float, m: float, n: float, k: float, nbytes: float) -> Kernel:
+    has_weight = any(tensor.kind == "parameter" for tensor in site.node.inputs)
+    dtype = "fp8" if site.geometry.precision == "fp8" and has_weight else site.dtype
+    shape = tuple(max(1, round(size)) for size in (batch, m, n, k))
+    return Kernel("matmul", 2.0 * batch * m * n * k, nbytes, dtype, shape)
+
+
+def _density(node: Node) -> float:
+    return min(tensor.density for tensor in node.inputs + node.outputs)
+
+
+def _work(target: int) -> Work:
+    """Of computing one of the tensors (the inputs, then the output) from the others."""
+
+    def work(site: Site, nbytes: float) -> list[Kernel]:
+        tensors = list(site.node.inputs + site.node.outputs)
+        others = list(site.node.rule.input_labels + site.node.rule.output_labels)
+        result, result_tensor = others.pop(target), tensors.pop(target)
+        sizes = {"batch": 1.0, "m": 1.0, "n": 1.0, "k": 1.0}
+        for label, size in site.local.items():
+            first, rest = label in others[0], any(label in labels for labels in others[1:])
+            sizes["k" if label not in result else "batch" if first and rest else "m" if first else "n"] *= size
+        # Routing thins out the tokens: rows of an activation, or what a weight's gradient sums over.
+        thinned = "k" if result_tensor.density == 1 else "m" if tensors[0].density < 1 else "n"
+        sizes[thinned] *= _density(site.node)
+        return [matmul_kernel(site, nbytes=nbytes, **sizes)]
+
+    return work
+
+
+def _forward(site: Site, *inputs: Array) -> Array:
+    rule = site.node.rule
+    return _contract(site, list(zip(inputs, rule.input_labels)), rule.output_labels[0], site.output_shapes[0])
+
+
+def _gradients(node: Node) -> list[Gradient]:
+    def gradient(at: int) -> Gradient:
+        others, rule = tuple(i for i in range(len(node.inputs)) if i != at), node.rule
+
+        def kernel(site: Site, *operands: Array) -> Array:
+            labels = [rule.output_labels[0], *(rule.input_labels[i] for i in others)]
+            return _contract(site, list(zip(operands, labels)), rule.input_labels[at], site.input_shapes[at])
+
+        return Gradient((at,), kernel, others, work=_work(at))
+
+    return [gradient(at) for at in range(len(node.inputs))]
+
+
+def _refuse_diagonals(shapes: Any, attrs: dict[str, Any]) -> dict[str, Any]:
+    operands = attrs.get("equation", "").replace(".", "").replace(" ", "").partition("->")[0].split(",")
+    if any(len(set(operand)) < len(operand) for operand in operands):
+        raise InputError(f"einsum {attrs['equation']!r} takes a diagonal, which cannot be planned")
+    return attrs
+
+
+for _name in ("matmul", "einsum"):
+    define(
+        _name,
+        _forward,
+        _gradients,
+        work=_work(-1),
+        flops=lambda site: 2.0 * site.count(site.local) * _density(site.node),
+        prepare=_refuse_diagonals,
+        heavy=True,
+    )

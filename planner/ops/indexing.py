@@ -1,0 +1,98 @@
+"""Lookups by integer indices, and the positions of tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from costmodel.records import Kernel
+from planner.graph.ir import Array, Node
+from planner.ops.op import Gradient, Lookup, define
+from planner.ops.site import Site
+from spmd_rules.notation import Shape, declare, rule_of
+from spmd_rules.rule import Rule
+
+
+def _local_rows(site: Site, ids: Array) -> tuple[Array, Array]:
+    """Each id's row in this device's piece of the table, and whether the piece has it at all."""
+    held = site.index(site.node.labels("v"))
+    rows = np.minimum(np.searchsorted(held, ids), len(held) - 1)
+    return rows, held[rows] == ids
+
+
+def _embedding(site: Site, ids: Array, table: Array) -> Any:
+    rows, present = _local_rows(site, ids)
+    return table[rows] * present[..., None]
+
+
+def _embedding_gradient(site: Site, dy: Array, ids: Array) -> Array:
+    """As in PyTorch, the padding row is looked up like any other, but gets no gradient."""
+    rows, present = _local_rows(site, ids)
+    if site.attrs.get("padding_idx") is not None:
+        present = present & (ids != site.attrs["padding_idx"])
+    gradient = np.zeros(site.input_shapes[1])
+    np.add.at(gradient, rows[present], dy[present])
+    return gradient
+
+
+def _count_padding_from_start(shapes: Sequence[Shape], attrs: dict[str, Any]) -> dict[str, Any]:
+    index = attrs.get("padding_idx")
+    return attrs | {"padding_idx": index + shapes[1][0]} if index is not None and -shapes[1][0] <= index < 0 else attrs
+
+
+def _reads_only_rows(site: Site, nbytes: float) -> list[Kernel]:
+    return [Kernel("memory", 0.0, 2 * site.output_nbytes[0], site.dtype)]
+
+
+define(
+    "embedding",
+    _embedding,
+    [Gradient((1,), _embedding_gradient, (0,))],
+    work=_reads_only_rows,
+    prepare=_count_padding_from_start,
+    lookup=Lookup(0, lambda node: node.labels("v")),
+    heavy=True,
+)
+
+
+def _indexed_dimension(node: Node) -> tuple[str, ...]:
+    return node.rule.inputs[0][node.attrs.get("axis", 0)]
+
+
+def _gathered(site: Site, indices: Array) -> tuple[Any, ...]:
+    return (*[slice(None)] * (site.attrs.get("axis", 0) % len(site.input_shapes[0])), indices)
+
+
+def _taken_along(site: Site, indices: Array) -> tuple[Any, ...]:
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
+    grid[site.attrs["axis"]] = indices
+    return tuple(grid)
+
+
+def _define_lookup(name: str, places: Any) -> None:
+    def gradient(site: Site, dy: Array, indices: Array) -> Array:
+        dx = np.zeros(site.input_shapes[0])
+        np.add.at(dx, places(site, indices), dy)
+        return dx
+
+    define(
+        name,
+        lambda site, x, indices: x[places(site, indices)],
+        [Gradient((0,), gradient, (1,))],
+        work=_reads_only_rows,
+        dtype=lambda dtypes, attrs: dtypes[0],
+        lookup=Lookup(1, _indexed_dimension),
+    )
+
+
+_define_lookup("gather", _gathered)
+_define_lookup("take_along_axis", _taken_along)
+
+
+@rule_of("positions")
+def _positions_rule(shapes: list[Shape], shape: Sequence[int]) -> Rule:
+    """0, 1, 2, ... for a one-dimensional `shape`."""
+    return declare("-> s", shapes, sizes={"s": shape[0]})
+
+
+define("positions", lambda site: site.index(site.node.labels("s")).copy(), [], dtype=lambda *_: "int64")

@@ -1,0 +1,121 @@
+"""Softmax, norms and the terms of cross-entropy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from planner.graph.ir import Array, Node
+from planner.ops.elementwise import sum_to
+from planner.ops.op import Gradient, Lookup, define, streaming
+from planner.ops.site import Site
+from spmd_rules.notation import Shape, axis_of, declare, dim_labels, rule_of, written
+from spmd_rules.rule import Rule
+
+
+def _axis(site: Site) -> int:
+    return int(site.attrs.get("axis", -1))
+
+
+def _log_softmax(site: Site, x: Array) -> Any:
+    shifted = x - x.max(_axis(site), keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(_axis(site), keepdims=True))
+
+
+def _softmax_gradient(site: Site, dy: Array, y: Array) -> Any:
+    return y * (dy - (dy * y).sum(_axis(site), keepdims=True))
+
+
+def _log_softmax_gradient(site: Site, dy: Array, y: Array) -> Any:
+    return dy - np.exp(y) * dy.sum(_axis(site), keepdims=True)
+
+
+define("softmax", lambda site, x: np.exp(_log_softmax(site, x)), [Gradient((0,), _softmax_gradient, (), (0,))])
+define("log_softmax", _log_softmax, [Gradient((0,), _log_softmax_gradient, (), (0,))])
+define(
+    "cumsum",
+    lambda site, x: x.cumsum(_axis(site)),
+    [Gradient((0,), lambda site, dy: np.flip(np.flip(dy, _axis(site)).cumsum(_axis(site)), _axis(site)))],
+)
+
+# A norm is told by the rows that it standardises, and by the shape in which its weights meet the input.
+Rows = Callable[[Site], tuple[int, tuple[int, ...]]]
+
+
+def _trailing(site: Site) -> tuple[int, tuple[int, ...]]:
+    normed = site.input_shapes[0][_axis(site) :]
+    return int(np.prod(normed)), normed
+
+
+def _groups(site: Site) -> tuple[int, tuple[int, ...]]:
+    _, channels, *space = site.input_shapes[0]
+    return channels // site.size("g") * int(np.prod(space)), (channels, *[1] * len(space))
+
+
+def _define_norm(name: str, rows: Rows, centred: bool) -> None:
+    """The attribute `offset` is added to the scale, for models that store it less one."""
+
+    def standardise(site: Site, x: Array) -> tuple[Array, Array]:
+        flat = x.reshape(-1, rows(site)[0])
+        if centred:
+            flat = flat - flat.mean(1, keepdims=True)
+        gain = ((flat * flat).mean(1, keepdims=True) + site.attrs.get("eps", 1e-5)) ** -0.5
+        return flat * gain, gain
+
+    def scaled(site: Site, x: Array, weights: tuple[Array, ...]) -> Any:
+        return x * (weights[0].reshape(rows(site)[1]) + site.attrs.get("offset", 0.0)) if weights else x
+
+    def forward(site: Site, x: Array, *weights: Array) -> Any:
+        y = scaled(site, standardise(site, x)[0].reshape(x.shape), weights)
+        return y + weights[1].reshape(rows(site)[1]) if len(weights) > 1 else y
+
+    def backward(site: Site, dy: Array, x: Array, *scale: Array) -> tuple[Array, ...]:
+        unit, gain = standardise(site, x)
+        du = scaled(site, dy, scale).reshape(unit.shape)
+        dx = gain * (du - unit * (du * unit).mean(1, keepdims=True) - (du.mean(1, keepdims=True) if centred else 0))
+        terms = zip((dy * unit.reshape(x.shape), dy), site.input_shapes[1:])
+        return dx.reshape(x.shape), *(sum_to(term, rows(site)[1]).reshape(shape) for term, shape in terms)
+
+    def gradients(node: Node) -> list[Gradient]:
+        inputs = tuple(range(len(node.inputs)))
+        # The weights' gradients take a second pass over x and dy.
+        return [Gradient(inputs, backward, inputs[:2], work=streaming(5 / 3))]
+
+    define(name, forward, gradients)
+
+
+_define_norm("layer_norm", _trailing, centred=True)
+_define_norm("rms_norm", _trailing, centred=False)
+_define_norm("group_norm", _groups, centred=True)
+
+
+@rule_of("softmax_terms")
+def _softmax_terms_rule(shapes: list[Shape], axis: int = -1) -> Rule:
+    """Logits, labels and a shift give the sum of exponentials and the label's logit: both are sums over classes."""
+    logits = dim_labels(len(shapes[0]))
+    logits[axis_of(axis, len(logits))] = "v"
+    rest = [label for label in logits if label != "v"]
+    return declare(f"{written(logits, rest, rest)} -> {written(rest, rest)}", shapes, no_gradient=(1, 2))
+
+
+def _shifted_and_hit(site: Site, logits: Array, labels: Array, shift: Array) -> tuple[Array, Array]:
+    classes = site.index(site.node.labels("v"))
+    return np.moveaxis(logits, _axis(site), -1) - shift[..., None], labels[..., None] == classes
+
+
+def _softmax_terms(site: Site, *inputs: Array) -> tuple[Array, Array]:
+    shifted, hit = _shifted_and_hit(site, *inputs)
+    return np.exp(shifted).sum(-1), np.where(hit, shifted, 0.0).sum(-1)
+
+
+def _softmax_terms_gradient(site: Site, d_total: Array, d_picked: Array, *inputs: Array) -> Any:
+    shifted, hit = _shifted_and_hit(site, *inputs)
+    return np.moveaxis(np.exp(shifted) * d_total[..., None] + hit * d_picked[..., None], -1, _axis(site))
+
+
+define(
+    "softmax_terms",
+    _softmax_terms,
+    [Gradient((0,), _softmax_terms_gradient, (0, 1, 2))],
+    lookup=Lookup(1, lambda node: node.labels("v")),
+)

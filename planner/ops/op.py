@@ -1,0 +1,100 @@
+"""The record that joins an op's kernel, gradients and work. Its sharding rule has the same name in `spmd_rules`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from costmodel.records import Kernel
+from planner.graph.ir import FLOAT, Node, Tensor
+from planner.ops.site import Site
+from spmd_rules.rule import Dims, Rule
+
+Attrs = Mapping[str, Any]
+Work = Callable[[Site, float], Sequence[Kernel]]
+"""The kernels launched, given the bytes of everything read and written."""
+
+
+def streaming(passes: float = 1.0) -> Work:
+    """One kernel that is bound by memory, and goes over its operands this many times."""
+    return lambda site, nbytes: [Kernel("memory", 0.0, passes * nbytes, site.dtype)]
+
+
+_ONE_PASS = streaming()
+
+
+class Gradient(NamedTuple):
+    """`kernel(site, *result gradients, *inputs read, *outputs read)` gives the gradients `of` these inputs.
+
+    What it reads is what the op saves for backward. A `view` only rearranges the incoming gradient.
+    """
+
+    of: tuple[int, ...]
+    kernel: Callable[..., Any]
+    reads_inputs: tuple[int, ...] = ()
+    reads_outputs: tuple[int, ...] = ()
+    work: Work = _ONE_PASS
+    view: bool = False
+
+
+class Lookup(NamedTuple):
+    """Which input holds indices, and the labels of the dimension that they index."""
+
+    indices: int
+    rows: Callable[[Node], tuple[str, ...]]
+
+
+def _promoted(dtypes: Sequence[str], attrs: Attrs) -> str:
+    return next((dtype for dtype in ("fp32", FLOAT, "int64", "bool") if dtype in dtypes), FLOAT)
+
+
+@dataclass(frozen=True)
+class Op:
+    """`kernel(site, *inputs)` works on one device's pieces, and returns the results and then the residuals.
+
+    - `flops`: those of its matrix products, without discounts.
+    - `residuals`: (dims, dtype) of extra outputs that only the gradients read.
+    - `prepare`: rewrites attributes so that they hold for any sizes.
+    - `view`: shares its input's memory. `rearranges`: yields only elements of its first input.
+    - `elementwise`: can be fused with its neighbours. `heavy`: a layer of its own, if it has a weight.
+    - `selective`: is what selective recompute runs again.
+    - `rotates`: the label along which its other operands can be passed round a ring.
+    """
+
+    name: str
+    kernel: Callable[..., Any]
+    gradients: Callable[[Node], Sequence[Gradient]]
+    work: Work = _ONE_PASS
+    flops: Callable[[Site], float] = lambda site: 0.0
+    dtype: Callable[[Sequence[str], Attrs], str] = _promoted
+    residuals: Callable[[Rule, Attrs], Sequence[tuple[Dims, str]]] = lambda rule, attrs: ()
+    density: Callable[[Sequence[float], Rule, Attrs], float] = lambda given, rule, attrs: min(given, default=1.0)
+    prepare: Callable[[Sequence[tuple[int, ...]], dict[str, Any]], dict[str, Any]] = lambda shapes, attrs: attrs
+    lookup: Lookup | None = None
+    view: bool = False
+    rearranges: bool = False
+    elementwise: bool = False
+    heavy: bool = False
+    selective: bool = False
+    rotates: str | None = None
+
+    def results(self, node: Node) -> tuple[Tensor, ...]:
+        """The outputs without the residuals."""
+        return node.outputs[: len(node.outputs) - len(self.residuals(node.rule, node.attrs))]
+
+    def forward_kernels(self, site: Site) -> Sequence[Kernel]:
+        return () if self.view else self.work(site, sum(site.input_nbytes) + sum(site.output_nbytes))
+
+    def backward_kernels(self, site: Site, gradient: Gradient) -> Sequence[Kernel]:
+        if gradient.view:
+            return ()
+        inputs = sum(site.input_nbytes[at] for at in gradient.of + gradient.reads_inputs)
+        outputs = sum(site.output_nbytes[at] for at in (*range(len(self.results(site.node))), *gradient.reads_outputs))
+        return gradient.work(site, inputs + outputs)
+
+
+OPS: dict[str, Op] = {}
+
+
+def define(name: str, kernel: Callable[..., Any], gradients: Any, **traits: Any) -> None:
+    """Enter an op in the table. `gradients` is a list, or a function of the node that returns one."""
+    OPS[name] = Op(name, kernel, gradients if callable(gradients) else lambda node: gradients, **traits)

@@ -1,0 +1,55 @@
+"""Sums, means and maxima over dimensions."""
+
+from typing import Any
+
+import numpy as np
+
+from planner.graph.ir import Array
+from planner.ops.op import Gradient, define
+from planner.ops.site import Site
+from spmd_rules.notation import RULES, axes_of, register_rule
+
+
+def _axes(site: Site) -> tuple[int, ...]:
+    return tuple(axes_of(site.attrs.get("axes"), len(site.input_shapes[0])))
+
+
+def _spread(site: Site, result: Array) -> Array:
+    """A result, or its gradient, repeated over the input's shape."""
+    shape, axes = site.input_shapes[0], _axes(site)
+    return np.broadcast_to(result.reshape([1 if i in axes else size for i, size in enumerate(shape)]), shape)
+
+
+def _averaged_labels(site: Site) -> list[str]:
+    return [label for axis in _axes(site) for label in site.node.rule.inputs[0][axis]]
+
+
+def _sum(site: Site, x: Array) -> Any:
+    return np.reshape(x.sum(_axes(site)), site.output_shapes[0])
+
+
+def _mean(site: Site, x: Array) -> Any:
+    # Not the local mean: weighted so, the mean over devices is right even if their pieces differ in size.
+    labels = _averaged_labels(site)
+    devices = site.geometry.mesh.size(axis for label in labels for axis in site.cuts.get(label, ()))
+    return _sum(site, x) * devices / site.full_count(labels)
+
+
+def _max(site: Site, x: Array) -> Any:
+    return np.reshape(x.max(_axes(site)), site.output_shapes[0])
+
+
+_MEAN_GRADIENT = Gradient((0,), lambda site, dy: _spread(site, dy) / site.full_count(_averaged_labels(site)))
+
+define("sum", _sum, [Gradient((0,), _spread)])
+define("mean", _mean, [_MEAN_GRADIENT])
+# Every element that ties for the maximum gets the whole gradient: counting the ties would need another collective.
+define("max", _max, [Gradient((0,), lambda site, dy, x, y: _spread(site, dy) * (x == _spread(site, y)), (0,), (0,))])
+
+# Batch norm's statistics: the one mean over samples that may be taken a micro-batch at a time.
+register_rule("batch_mean", RULES["mean"])
+define("batch_mean", _mean, [_MEAN_GRADIENT])
+
+# The shift that keeps a softmax finite. The result does not depend on it, so it has no gradient.
+register_rule("detached_max", RULES["max"])
+define("detached_max", _max, [])

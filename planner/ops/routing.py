@@ -1,0 +1,65 @@
+"""Routing tokens to experts.
+
+A routed tensor is [experts, *tokens, features], with zeros where a token does not visit an expert; its `density`
+says how much of it exists. The experts are then ordinary einsums, and expert parallelism is an ordinary reshard: an
+all-to-all from a cut of the tokens to a cut of the experts.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from planner.graph.ir import Array
+from planner.ops.op import Gradient, define
+from planner.ops.site import Site
+from spmd_rules.notation import Shape, declare, rule_of
+from spmd_rules.rule import Rule
+
+
+@rule_of("top_k_mask")
+def _top_k_rule(shapes: list[Shape], k: int) -> Rule:
+    """True at the k largest of the last dimension."""
+    return declare("... e -> ... e", shapes, whole="e", fixed="e")
+
+
+def _top_k_mask(site: Site, scores: Array) -> Any:
+    return np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1) < site.attrs["k"]
+
+
+define("top_k_mask", _top_k_mask, [], dtype=lambda *_: "bool")
+
+
+@rule_of("dispatch")
+def _dispatch_rule(shapes: list[Shape], k: int) -> Rule:
+    """Tokens, and a mask with k experts for each."""
+    return declare("... h, ... e -> e ... h", shapes, whole="e h", no_gradient=(1,))
+
+
+def _by_expert(per_token: Array) -> Array:
+    return np.moveaxis(per_token, -1, 0)[..., None]
+
+
+define(
+    "dispatch",
+    lambda site, x, mask: x * _by_expert(mask),
+    [Gradient((0,), lambda site, dy, mask: (dy * _by_expert(mask)).sum(0), (1,))],
+    density=lambda given, rule, attrs: attrs["k"] / rule.sizes["e"],
+)
+
+
+@rule_of("combine")
+def _combine_rule(shapes: list[Shape]) -> Rule:
+    """The experts' results, and each token's gates, which are zero for the experts that it did not visit."""
+    return declare("e ... h, ... e -> ... h", shapes, whole="e h")
+
+
+def _combine_gradient(site: Site, dy: Array, results: Array, gates: Array) -> tuple[Array, Array]:
+    return dy * _by_expert(gates), np.moveaxis((dy * results).sum(-1), 0, -1) * (gates != 0)
+
+
+define(
+    "combine",
+    lambda site, results, gates: (results * _by_expert(gates)).sum(0),
+    [Gradient((0, 1), _combine_gradient, (0, 1))],
+    density=lambda given, rule, attrs: 1.0,
+)

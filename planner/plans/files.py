@@ -1,0 +1,187 @@
+"""The plan file: versioned JSON with the model, the cluster, the job and the decisions. It holds no timings."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+
+from cluster_specs import Cluster, load_cluster
+from cluster_specs.errors import InputError
+from cluster_specs.files import PathLike, read_json, write_atomic
+from planner.decisions import Chunk, Decisions
+from planner.graph.ir import Graph
+from planner.job import ContextStyle, Job, OptimizerName, Precision, Recompute, ScheduleName
+from planner.plans.checks import check_decisions
+from planner.plans.graph_file import GraphRecord, Record, graph_of, record_of
+from planner.sharding.meshes import without_stages
+from planner.sharding.sharding import Placement, Sharding
+from spmd_rules import Mesh
+from spmd_rules.layout import Layout, parse_layout
+
+FORMAT, VERSION = "plan-model plan", 1
+MAX_PLAN_BYTES = 2**29
+
+Fields = tuple[Graph, Cluster, Job, Mesh, int, str, tuple[Chunk, ...]]
+
+
+@dataclass(frozen=True)
+class SearchRecord:
+    """What the search proved: `gap` bounds how much better than this plan's `objective` any in `space` can be."""
+
+    status: Literal["optimal", "feasible"]
+    gap: float
+    objective: str
+    space: str
+    seconds: float | None = field(default=None, compare=False)
+
+
+class JobRecord(Record):
+    global_batch: PositiveInt
+    seq_len: PositiveInt | None
+    precision: Precision
+    optimizer: OptimizerName
+    engine: str
+    passes: tuple[tuple[str, bool], ...] = ()
+    defaulted: tuple[str, ...] = ()
+
+
+class ShardingRecord(Record):
+    """For each op, `axis:choice` in nesting order. For each tensor, its value's and its gradient's layout by factor."""
+
+    context_style: ContextStyle
+    searched: bool
+    strategies: dict[str, str]
+    placements: dict[str, tuple[str, str]]
+
+
+class ChunkRecord(Record):
+    start: NonNegativeInt
+    stop: PositiveInt
+    sharding: NonNegativeInt
+    zero: Annotated[int, Field(ge=0, le=3)]
+    recompute: Recompute
+    recompute_layers: NonNegativeInt | None = None
+
+
+class DecisionsRecord(Record):
+    mesh: tuple[tuple[str, PositiveInt], ...]
+    roles: dict[str, tuple[str, ...]]
+    micro_batch: PositiveInt
+    schedule: ScheduleName
+    chunks: tuple[ChunkRecord, ...]
+    shardings: tuple[ShardingRecord, ...]
+
+
+class PlanFile(Record):
+    format: Literal["plan-model plan"]
+    version: Literal[1]
+    job: JobRecord
+    cluster: dict[str, Any]
+    search: SearchRecord | None = None
+    plan: DecisionsRecord
+    runners_up: tuple[DecisionsRecord, ...] = ()
+    model: GraphRecord
+
+
+def write_plan(path: PathLike, plan: Decisions, search: SearchRecord | None, runners_up: Sequence[Decisions]) -> None:
+    record = PlanFile(
+        format="plan-model plan",
+        version=1,
+        job=JobRecord(**vars(plan.job)),
+        cluster=plan.cluster.to_dict(),
+        search=search,
+        plan=_decisions_record(plan),
+        runners_up=tuple(map(_decisions_record, runners_up)),
+        model=record_of(plan.graph),
+    )
+    write_atomic(
+        path, _lines(record.model_dump(mode="json", exclude_defaults=True, exclude={"search": {"seconds"}})) + "\n"
+    )
+
+
+def read_plan(path: PathLike) -> tuple[list[Fields], SearchRecord | None]:
+    """The plan and its runners-up, as arguments for `Decisions`."""
+    data = read_json(path, MAX_PLAN_BYTES)
+    if data.get("format") != FORMAT:
+        raise InputError(
+            f"{path}: this is not a plan file. Write one with: plan-model MODEL --cluster CLUSTER -o plan.json"
+        )
+    if isinstance(data.get("version"), int) and data["version"] > VERSION:
+        raise InputError(
+            f"{path}: the plan has format version {data['version']}, and this release reads up to {VERSION}. "
+            "Upgrade plan-model."
+        )
+    try:
+        record = PlanFile.model_validate(data)
+        common = graph_of(record.model), load_cluster(record.cluster), Job(**dict(record.job))
+        plans = [(*common, *_decisions(saved, common[0])) for saved in (record.plan, *record.runners_up)]
+        for fields in plans:
+            check_decisions(Decisions(*fields))
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except (LookupError, ValueError, TypeError, ArithmeticError, zlib.error) as error:
+        cause = f"it refers to {error}, which it does not define" if isinstance(error, KeyError) else str(error)
+    else:
+        return plans, record.search
+    raise InputError(f"{path}: the plan file is damaged ({cause.rstrip('.')}). Make the plan again.")
+
+
+def _decisions_record(plan: Decisions) -> DecisionsRecord:
+    shardings = list(dict.fromkeys(chunk.sharding for chunk in plan.chunks))
+    return DecisionsRecord(
+        mesh=tuple(plan.mesh.sizes.items()),
+        roles=plan.mesh.groups,
+        micro_batch=plan.micro_batch,
+        schedule=plan.schedule,  # type: ignore[arg-type]
+        chunks=tuple(
+            ChunkRecord.model_validate(chunk._asdict() | {"sharding": shardings.index(chunk.sharding)})
+            for chunk in plan.chunks
+        ),
+        shardings=tuple(
+            ShardingRecord(
+                context_style=sharding.context_style,  # type: ignore[arg-type]
+                searched=sharding.searched,
+                strategies={node.name: " ".join(map(":".join, sharding.strategies[node])) for node in plan.graph.nodes},
+                placements=dict(
+                    sorted((t.name, (str(p.value), str(p.gradient))) for t, p in sharding.placements.items())
+                ),
+            )
+            for sharding in shardings
+        ),
+    )
+
+
+def _decisions(record: DecisionsRecord, graph: Graph) -> tuple[Mesh, int, str, tuple[Chunk, ...]]:
+    mesh = Mesh([size for _, size in record.mesh], [name for name, _ in record.mesh], record.roles)
+
+    def layout(text: str) -> Layout:
+        written = parse_layout(text, mesh)
+        return Layout(tuple(axes for (axes,) in written.dims), written.partial, written.partial_op)
+
+    shardings = [
+        Sharding(
+            graph,
+            without_stages(mesh),
+            {n: tuple(pair.partition(":")[::2] for pair in saved.strategies[n.name].split()) for n in graph.nodes},
+            {graph.tensors[name]: Placement(*map(layout, texts)) for name, texts in saved.placements.items()},
+            saved.context_style,
+            saved.searched,
+        )
+        for saved in record.shardings
+    ]
+    chunks = tuple(Chunk(**dict(chunk))._replace(sharding=shardings[chunk.sharding]) for chunk in record.chunks)
+    return mesh, record.micro_batch, record.schedule, chunks
+
+
+def _lines(data: Any, indent: str = "") -> str:
+    """JSON with one entry a line, down to where an entry is short, so that two plans can be compared by diff."""
+    flat, inner = json.dumps(data, allow_nan=True), indent + " "
+    if len(flat) <= 200 or not isinstance(data, dict | list) or not any(isinstance(x, dict) for x in [data, *data]):
+        return flat
+    if isinstance(data, list):
+        return "[\n" + ",\n".join(inner + _lines(item, inner) for item in data) + f"\n{indent}]"
+    return "{\n" + ",\n".join(f"{inner}{json.dumps(k)}: {_lines(v, inner)}" for k, v in data.items()) + f"\n{indent}}}"

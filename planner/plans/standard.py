@@ -1,0 +1,116 @@
+"""The plan for a layout that is given in full."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+from cluster_specs import Cluster
+from cluster_specs.errors import InputError
+from costmodel.engines import ENGINES
+from planner.decisions import Chunk
+from planner.graph.analysis import can_cut_context, mixes_samples
+from planner.graph.ir import BATCH, SEQ, Graph
+from planner.job import Job, Request
+from planner.ops import OPS
+from planner.plans.checks import check_positions
+from planner.plans.plan import Plan
+from planner.program.passes import enabled_passes
+from planner.program.schedules import schedule_fault
+from planner.sharding.meshes import build_mesh, without_stages
+from planner.sharding.sharding import Sharding
+from planner.sharding.standard import expert_factors, inner_tp, large_weights, standard_sharding
+from spmd_rules import Mesh
+
+
+def standard_plan(graph: Graph, cluster: Cluster, job: Job, given: Request, bounds: Sequence[int] = ()) -> Plan:
+    """What is left out is 1 or off, and dp takes the remaining devices. `bounds` are the chunks' if cut by hand."""
+    check_job(graph, job)
+    pp = given.pp or (max(1, (len(bounds) - 1) // (given.virtual_stages or 1)) if bounds else 1)
+    tp, cp = given.tp or 1, given.cp or 1
+    virtual = given.virtual_stages or (
+        (len(bounds) - 1) // pp if bounds else 2 if given.schedule == "interleaved" else 1
+    )
+    dp = given.dp or max(1, cluster.devices // (tp * pp * cp))
+    if dp * tp * pp * cp != cluster.devices:
+        raise InputError(
+            f"dp x tp x pp x cp = {dp} x {tp} x {pp} x {cp} must equal the cluster's {cluster.devices} devices."
+            if given.dp
+            else f"tp x pp x cp = {tp} x {pp} x {cp} must divide the cluster's {cluster.devices} devices."
+        )
+    micro_batch = given.micro_batch or (max(1, job.global_batch // dp) if mixes_samples(graph) else 1)
+    if fault := batch_fault(graph, job, dp, micro_batch):
+        raise InputError(fault)
+    schedule = given.schedule or ("interleaved" if virtual > 1 else "1f1b")
+    if fault := schedule_fault(schedule, pp, virtual, job.global_batch // (dp * micro_batch)):
+        raise InputError(fault)
+    if bounds and len(bounds) - 1 != pp * virtual:
+        raise InputError(
+            f"cuts: {len(bounds) - 2} cuts make {len(bounds) - 1} chunks, not pp x virtual_stages = {pp * virtual}."
+        )
+    if given.recompute_layers and given.recompute in (None, "none"):
+        raise InputError("recompute_layers needs recompute: selective or full.")
+    mesh = build_mesh(dp, tp, pp, cp, given.ep or 1, given.etp, given.zero_group, inner_tp(graph, tp))
+    style = given.context_style or [*context_styles(graph, job), "all-gather"][0]
+    sharding = checked_sharding(graph, job, mesh, bool(given.sequence_parallel), style)
+    settings = given.zero or 0, given.recompute or "none", given.recompute_layers
+    chunks = tuple(Chunk(a, b, sharding, *settings) for a, b in pairwise(bounds or even_bounds(graph, pp * virtual)))
+    return Plan(graph, cluster, job, mesh, micro_batch, schedule, chunks)
+
+
+def check_job(graph: Graph, job: Job) -> None:
+    enabled_passes(ENGINES[job.engine].passes, dict(job.passes), job.precision)
+    check_positions(graph, job.sizes(graph, job.global_batch))
+
+
+def batch_fault(graph: Graph, job: Job, dp: int, micro_batch: int) -> str | None:
+    if job.global_batch % (dp * micro_batch) or (BATCH in graph.fixed and graph.sizes[BATCH] % dp):
+        return (
+            f"global_batch: {job.global_batch} does not divide into {dp} data replicas with micro-batches of "
+            f"{micro_batch}. Use a multiple of {dp * micro_batch}, or a smaller dp or micro_batch."
+        )
+    if (reason := mixes_samples(graph)) and dp * micro_batch < job.global_batch:
+        return f"micro_batch: {graph.name} needs its whole batch at once, since {reason}. Use {job.global_batch // dp}."
+    return None
+
+
+def context_styles(graph: Graph, job: Job) -> list[str]:
+    """Those that the engine has and the model allows. A ring cannot pass masks or whole score matrices along."""
+    attention = [node for node in graph.nodes if OPS[node.op].rotates]
+    plain = any(len(node.inputs) > 3 or not node.attrs.get("flash", True) for node in attention)
+    return [style for style in ENGINES[job.engine].context_styles if not (style == "ring" and plain)]
+
+
+def checked_sharding(graph: Graph, job: Job, mesh: Mesh, sequence_parallel: bool, context_style: str) -> Sharding:
+    tp, cp, ep, etp = (mesh.size(mesh.axes(role)) for role in ("tp", "cp", "ep", "etp"))
+    if cp > 1 and not can_cut_context(graph):
+        raise InputError(f"cp: {graph.name} has no sequence whose tokens only attention mixes, so it cannot be cut.")
+    if cp > 1 and (job.seq_len or 1) % (2 * cp):
+        raise InputError(f"cp: the sequence of {job.seq_len} must divide by 2 x cp = {2 * cp}.")
+    if cp > 1 and context_style not in context_styles(graph, job):
+        raise InputError(
+            f"context_style: for {graph.name} on {job.engine}, choose from {context_styles(graph, job) or 'none'}."
+        )
+    experts = [graph.sizes[factor] for factor in expert_factors(graph)]
+    if (ep > 1 or etp != tp) and not experts:
+        raise InputError(f"ep and etp are for routed experts, and {graph.name} has none.")
+    if any(count % ep for count in experts):
+        raise InputError(f"ep: {ep} must divide the {experts[0]} experts.")
+    if sequence_parallel and tp > 1 and (SEQ not in graph.sizes or (job.seq_len or 1) < tp * cp):
+        raise InputError(f"sequence_parallel: {graph.name} has no sequence that {tp * cp} devices can share.")
+    style = context_style if cp > 1 else "all-gather"
+    sharding = standard_sharding(graph, without_stages(mesh), job.seq_len, sequence_parallel and tp > 1, style)
+    used = {axis for weight in large_weights(graph) for axis in sharding.layout(weight).cut_axes}
+    if not used >= set(mesh.axes("tp")):
+        raise InputError(f"tp: the weights of {graph.name} cannot be split {tp} ways. Use a smaller tp.")
+    return sharding
+
+
+@lru_cache(maxsize=1024)
+def even_bounds(graph: Graph, chunks: int) -> tuple[int, ...]:
+    """Equal numbers of layers. The first and last chunk, which also have the embedding and the head, get the fewest."""
+    starts = [position for position, layer in enumerate(graph.layers) if layer.block.role == "layer"]
+    if chunks > max(1, len(starts)):
+        raise InputError(f"pp x virtual_stages = {chunks} is more than the {len(starts)} layers of {graph.name}.")
+    longer = sorted(range(chunks), key=lambda index: abs(2 * index - chunks + 1))[: len(starts) % chunks]
+    counts = [len(starts) // chunks + (index in longer) for index in range(chunks)]
+    return (0, *(starts[count] for count in accumulate(counts[:-1])), len(graph.layers))

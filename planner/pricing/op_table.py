@@ -1,0 +1,88 @@
+"""A plan op by op."""
+
+from dataclasses import dataclass
+
+from planner.decisions import Decisions
+from planner.ops import OPS
+from planner.ops.site import Site
+from planner.pricing.simulation import hosts_of
+from planner.pricing.work import Place, task_work
+from planner.program.differentiation import differentiate
+from planner.program.lowering import settings_of
+from planner.program.tasks import Phase, Task
+from planner.sharding.parallel_graph import notation
+
+
+@dataclass(frozen=True)
+class OpRow:
+    """One op on one device, for one micro-batch, before any fusion or recompute. `flops` and `nbytes` are forward.
+
+    A collective is listed with the op that makes its tensor, or else with the first that reads it.
+    """
+
+    name: str
+    op: str
+    layers: int
+    input_layouts: tuple[str, ...]
+    output_layouts: tuple[str, ...]
+    input_shapes: tuple[tuple[int, ...], ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    flops: float
+    nbytes: float
+    forward_s: float
+    backward_s: float
+    collectives: tuple[str, ...]
+    communication_nbytes: float
+    communication_s: float
+
+
+def op_rows(plan: Decisions) -> list[OpRow]:
+    hosts = hosts_of(Place(plan.geometry, plan.mesh), plan.cluster, plan.engine)
+    uses: dict[tuple[object, object], list[int]] = {}
+    for index, chunk in enumerate(plan.chunks):
+        for layer in plan.graph.layers[chunk.start : chunk.stop]:
+            uses.setdefault((layer.block, chunk.sharding), []).append(index)
+    rows = []
+    for (block, _), chunks in uses.items():
+        sharding, (place, pricer, _) = plan.chunks[chunks[0]].sharding, hosts[chunks[0] % len(hosts)]
+        program = differentiate(block, sharding, settings_of(plan).float_dtype)
+        calls = [task.call.node for task in program.tasks(Phase.FORWARD) if task.call]
+        owner = {t: node for node in reversed(calls) for t in node.inputs} | {t: n for n in calls for t in n.outputs}
+        for node in calls:
+
+            def belongs(task: Task, node: object = node, owner: dict = owner) -> bool:  # type: ignore[type-arg]
+                return (task.call.node if task.call else owner.get(task.outputs[0].tensor)) is node
+
+            forward, backward = (
+                [t for t in program.tasks(phase) if belongs(t)] for phase in (Phase.FORWARD, Phase.BACKWARD)
+            )
+            kernels = [[k for task in tasks for k in task_work(task, place).kernels] for tasks in (forward, backward)]
+            traffic = [(task, work) for task in forward + backward if (work := task_work(task, place)).collectives]
+            site, layouts = Site(node, sharding.strategies[node], plan.geometry), sharding.layouts(node)
+            results = OPS[node.op].results(node)
+            rows.append(
+                OpRow(
+                    name=node.name,
+                    op=node.op,
+                    layers=len(chunks),
+                    input_layouts=tuple(map(notation, node.inputs, layouts.inputs)),
+                    output_layouts=tuple(map(notation, results, layouts.outputs)),
+                    input_shapes=tuple(site.input_shapes),
+                    output_shapes=tuple(site.output_shapes[: len(results)]),
+                    flops=sum(kernel.flops for kernel in kernels[0]),
+                    nbytes=sum(kernel.nbytes for kernel in kernels[0]),
+                    forward_s=pricer.kernels_s(kernels[0]),
+                    backward_s=pricer.kernels_s(kernels[1]),
+                    collectives=tuple(_described(task) for task, _ in traffic),
+                    communication_nbytes=sum(c.nbytes for _, work in traffic for c in work.collectives),
+                    communication_s=sum(
+                        pricer.collective_s(c, w.traffic_cause) for _, w in traffic for c in w.collectives
+                    ),
+                )
+            )
+    return rows
+
+
+def _described(task: Task) -> str:
+    kind, axes = (task.step.kind, task.step.axes) if task.step else ("ring", task.call.ring if task.call else ())
+    return f"{'backward' if task.role == 'backward' else 'forward'} {kind}({', '.join(axes)})"

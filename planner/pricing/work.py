@@ -1,0 +1,88 @@
+"""The kernels and collectives of each task, at its local shapes."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from costmodel.records import DTYPE_BYTES, Collective, Group, Kernel
+from costmodel.timeline import Work
+from planner.graph.ir import Tensor
+from planner.ops import OPS
+from planner.ops.site import Geometry, Site
+from planner.program.lowering import group_of
+from planner.program.tasks import Call, Role, Task, Value
+from spmd_rules import Mesh
+from spmd_rules.resharding import COLLECTIVES, Step
+
+# An unfused optimizer goes over a parameter's state once for each term of its formula.
+_UNFUSED_UPDATE_KERNELS_A_BUFFER, _UNFUSED_UPDATE_PASSES = 4, 2.5
+
+
+class Place(NamedTuple):
+    """A stage on the network: the plan's mesh, and the stage's first rank."""
+
+    geometry: Geometry
+    mesh: Mesh
+    first: int = 0
+
+
+def nbytes_of(value: Value, geometry: Geometry) -> float:
+    return geometry.elements(value.tensor, value.layout) * DTYPE_BYTES[value.dtype]
+
+
+def step_work(step: Step, tensor: Tensor, dtype: str, place: Place, cause: str = "compute") -> Work:
+    geometry = place.geometry
+    if step.kind not in COLLECTIVES:
+        return Work(
+            cause, (Kernel("memory", 0.0, 2 * geometry.elements(tensor, step.target) * DTYPE_BYTES[dtype], dtype),)
+        )
+    elements = step.buffer_elements([geometry.sizes[factor] for factor in tensor.factors], geometry.mesh)
+    collective = Collective(
+        step.kind, elements * tensor.density * DTYPE_BYTES[dtype], group_of(place.mesh, step.axes, place.first)
+    )
+    return Work(cause, (), (collective,), _traffic_cause(step, tensor, geometry.mesh))
+
+
+@lru_cache(maxsize=1 << 14)
+def call_work(call: Call, place: Place, cause: str = "compute") -> Work:
+    op, geometry, hops = OPS[call.node.op], place.geometry, place.geometry.mesh.size(call.ring)
+    site = Site(call.node, call.strategy, geometry)
+    if call.ring:
+        travelling = call.node.labels(op.rotates or "")[0]
+        site.local[travelling] = -(-site.local[travelling] // hops)
+    kernels = tuple(op.backward_kernels(site, call.gradient) if call.gradient else op.forward_kernels(site))
+    if not call.ring:
+        return Work(cause, kernels)
+    # The slowest hop sets the ring's pace, and none is longer than the one that closes it.
+    farthest = sum((place.mesh.sizes[axis] - 1) * place.mesh.stride(axis) for axis in call.ring)
+    hop = Collective("send_recv", sum(site.input_nbytes[1:3]), Group(((2, farthest),), place.first))
+    return Work(cause, kernels * hops, (hop,) * (2 * hops - 1 if call.gradient else hops - 1), "context")
+
+
+def task_work(task: Task, place: Place) -> Work:
+    cause = "optimizer" if task.role is Role.OPTIMIZE else "recompute" if task.recomputed else "compute"
+    if task.call:
+        return call_work(task.call, place, cause)
+    if task.step:
+        return step_work(task.step, task.inputs[0].tensor, task.inputs[0].dtype, place, cause)
+    if task.kind in ("load", "read", "seed", "tie"):
+        return Work(cause)
+    if task.parts and task.parts[0].is_collective:
+        works = [task_work(part, place) for part in task.parts]
+        nbytes = sum(work.collectives[0].nbytes for work in works)
+        return works[0]._replace(collectives=(works[0].collectives[0]._replace(nbytes=nbytes),))
+    traffic = sum([nbytes_of(value, place.geometry) for value in task.inputs + task.outputs])
+    if task.parts and (call := task.parts[0].call) and not OPS[call.node.op].elementwise:
+        return Work(cause, tuple(kernel._replace(nbytes=traffic) for kernel in call_work(call, place).kernels))
+    dtype = (task.inputs + task.outputs)[0].dtype
+    if task.kind == "update":
+        count = 1 + _UNFUSED_UPDATE_KERNELS_A_BUFFER * (len(task.outputs) - 1)
+        return Work(cause, (Kernel("memory", 0.0, _UNFUSED_UPDATE_PASSES * traffic / count, dtype),) * count)
+    return Work(cause, (Kernel("memory", 0.0, traffic, dtype),))
+
+
+def _traffic_cause(step: Step, tensor: Tensor, mesh: Mesh) -> str:
+    if tensor.kind == "parameter":
+        return "data"
+    if tensor.density < 1 and step.kind == "all_to_all":
+        return "expert"
+    return "context" if set(step.axes) <= set(mesh.groups.get("cp", ())) else "tensor"

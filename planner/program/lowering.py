@@ -1,0 +1,157 @@
+"""From a plan's decisions to its program."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+
+from costmodel.collectives import collective_seconds
+from costmodel.records import Collective, Group
+from planner.decisions import Decisions
+from planner.graph.analysis import needs_gradient
+from planner.graph.ir import FLOAT, Block, Graph, Tensor
+from planner.job import OPTIMIZER_BUFFERS
+from planner.program.differentiation import differentiate, held_value
+from planner.program.passes import RECIPE, enabled_passes
+from planner.program.passes.settings import Settings, SharedUse
+from planner.program.program import ChunkProgram, Crossing, Program, Segment, Visit
+from planner.program.schedules import SCHEDULES
+from planner.program.tasks import BlockProgram, Phase, Role, convert
+from planner.program.verifier import verify_block
+from planner.sharding.sharding import Sharding
+from spmd_rules import Mesh
+from spmd_rules.mesh import Axes
+
+_BUCKET_EFFICIENCY = 0.95  # a bucket is large enough when it gets this share of the largest message's bandwidth
+_BUCKET_CHOICES_NBYTES = [1 << power for power in range(20, 29)]
+
+
+def lower(plan: Decisions, settings: Settings | None = None, verify: bool = False) -> Program:
+    """With `verify`, the verifier runs after each pass."""
+    graph, stages, settings = plan.graph, plan.degree("pp"), settings or settings_of(plan)
+    places = [(i % stages, chunk.zero) for i, chunk in enumerate(plan.chunks) for _ in range(chunk.start, chunk.stop)]
+    shared = shared_uses(graph, places)
+    chunks = []
+    for chunk in plan.chunks:
+        layers = zip(range(chunk.start, chunk.stop), chunk.recompute_modes(graph))
+        segments = []
+        for (block, mode, uses), run in groupby(
+            layers, lambda x: (graph.layers[x[0]].block, x[1], shared.get(x[0], ()))
+        ):
+            positions = [position for position, _ in run]
+            own = settings._replace(zero=chunk.zero, recompute=mode, shared=uses)
+            segments.append(Segment(lower_block(block, chunk.sharding, own, verify), positions[0], len(positions)))
+        chunks.append((chunk.sharding, tuple(segments)))
+    linked = tuple(link(graph, chunks, settings.float_dtype))
+    return Program(
+        graph, plan.geometry, linked, stages, plan.schedule, plan.micro_batches, settings.passes, settings.clips
+    )
+
+
+def settings_of(plan: Decisions) -> Settings:
+    engine, job = plan.engine, plan.job
+    return Settings(
+        passes=enabled_passes(engine.passes, dict(job.passes), job.precision),
+        float_dtype=plan.geometry.dtype(Tensor("", (), FLOAT)),
+        weight_sizes=tuple({f: plan.sizes[f] for tensor in plan.graph.parameters for f in tensor.factors}.items()),
+        fp32_accumulation=engine.fp32_accumulation,
+        fp32_reduction=engine.fp32_reduction,
+        bucket_nbytes=_bucket_nbytes(plan),
+        optimizer_buffers=OPTIMIZER_BUFFERS[job.optimizer],
+        splits_backward=SCHEDULES[plan.schedule].splits_backward,
+    )
+
+
+@lru_cache(maxsize=2048)
+def lower_block(block: Block, sharding: Sharding, settings: Settings, verify: bool = False) -> BlockProgram:
+    program = differentiate(block, sharding, settings.float_dtype)
+    if verify:
+        verify_block(program, "differentiation")
+    for entry in RECIPE:
+        if entry.switch is None or entry.switch in settings.passes:
+            program = entry.rewrite(program, settings)
+            if verify:
+                verify_block(program, entry.switch or entry.rewrite.__name__)
+    return program
+
+
+def link(
+    graph: Graph, chunks: Sequence[tuple[Sharding, tuple[Segment, ...]]], float_dtype: str
+) -> Iterator[ChunkProgram]:
+    """Join chunks by what crosses between them. A tensor that skips a chunk is passed along by it."""
+    before = chunks[0][0]
+    for sharding, segments in chunks:
+        names = crossing_tensors(graph)[segments[0].start]
+        received, held = ([_crossing(*pair, one, float_dtype) for pair in names] for one in (before, sharding))
+        yield ChunkProgram(graph, sharding, segments, tuple(received), _arrival(received, held, sharding.mesh))
+        before = sharding
+
+
+@lru_cache(maxsize=64)
+def crossing_tensors(graph: Graph) -> list[list[tuple[str, Tensor]]]:
+    """For each position between layers, the activations that are made before it and read after it."""
+    crossing: list[list[tuple[str, Tensor]]] = [[] for _ in graph.layers]
+    reached: dict[str, int] = {}
+    for position, layer in enumerate(graph.layers):
+        for tensor in layer.block.reads:
+            if tensor.kind == "activation":
+                name = graph.resolve(tensor, layer)
+                for between in range(reached[name] + 1, position + 1):
+                    crossing[between].append((name, tensor))
+                reached[name] = position
+        reached |= {graph.resolve(tensor, layer): position for tensor in layer.block.produced & graph.exported}
+    return crossing
+
+
+def group_of(mesh: Mesh, axes: Axes, first: int = 0) -> Group:
+    return Group(tuple([(mesh.sizes[axis], mesh.stride(axis)) for axis in axes]), first)
+
+
+def _crossing(name: str, tensor: Tensor, sharding: Sharding, float_dtype: str) -> Crossing:
+    gradient = held_value(tensor, sharding, float_dtype, True) if tensor in needs_gradient(sharding.graph) else None
+    return Crossing(name, held_value(tensor, sharding, float_dtype), gradient)
+
+
+def _arrival(received: list[Crossing], held: list[Crossing], mesh: Mesh) -> Visit | None:
+    def layouts(crossing: Crossing) -> object:
+        return crossing.value.layout, crossing.gradient and crossing.gradient.layout
+
+    pairs = [(a, b) for a, b in zip(received, held) if layouts(a) != layouts(b)]
+    if not pairs:
+        return None
+    forward = [task for a, b in pairs for task in convert(a.value, b.value, mesh, Role.FORWARD)]
+    backward = [
+        t for a, b in pairs if a.gradient and b.gradient for t in convert(b.gradient, a.gradient, mesh, Role.BACKWARD)
+    ]
+    program = BlockProgram(
+        "arrival",
+        mesh,
+        {Phase.FORWARD: tuple(forward), Phase.BACKWARD: tuple(backward)},
+        inputs=tuple(a.value for a, _ in pairs),
+        outputs=tuple(b.value for _, b in pairs),
+        gradients={end.value: end.gradient for pair in pairs for end in pair if end.gradient},
+    )
+    names = tuple(a.name for a, _ in pairs)
+    return Visit(program, None, names, names)
+
+
+def shared_uses(graph: Graph, places: Sequence[tuple[int, int]]) -> dict[int, tuple[SharedUse, ...]]:
+    """By layer, given each layer's stage and ZeRO stage. On each stage the first layer to read a parameter owns it."""
+    uses = defaultdict[int, tuple[SharedUse, ...]](tuple)
+    for tensor in (tensor for tensor in graph.parameters if tensor in graph.shared_parameters):
+        blocks = {block for block, _ in graph.blocks if tensor in block.parameters}
+        readers = [
+            (position, *places[position]) for position, layer in enumerate(graph.layers) if layer.block in blocks
+        ]
+        owners = {stage: position for position, stage, _ in reversed(readers)}
+        for position, stage, _ in readers:
+            uses[position] += (SharedUse(tensor, readers[0][2], owners[stage] == position, len(owners) > 1),)
+    return uses
+
+
+def _bucket_nbytes(plan: Decisions) -> int:
+    group = group_of(plan.mesh, plan.mesh.axes("zero"))
+    if group.size == 1:
+        return _BUCKET_CHOICES_NBYTES[0]
+    rates = [n / collective_seconds(plan.cluster, Collective("all_reduce", n, group)) for n in _BUCKET_CHOICES_NBYTES]
+    return next(n for n, rate in zip(_BUCKET_CHOICES_NBYTES, rates) if rate >= _BUCKET_EFFICIENCY * rates[-1])

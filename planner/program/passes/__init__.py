@@ -1,0 +1,56 @@
+"""The recipe: the passes, in the order in which they run."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from cluster_specs.errors import InputError, did_you_mean
+from planner.program.passes import buckets, fusion, parameters, recomputation
+from planner.program.passes.settings import Settings
+from planner.program.tasks import BlockProgram
+
+
+class Pass(NamedTuple):
+    """A pass runs if its `switch` is on, or always if it has none. It is an error without the one that it `needs`."""
+
+    rewrite: Callable[[BlockProgram, Settings], BlockProgram]
+    switch: str | None = None
+    needs: str | None = None
+
+
+RECIPE = (
+    Pass(recomputation.recompute),
+    Pass(recomputation.regather, "regather"),
+    Pass(fusion.forget_activations, "fuse_elementwise"),
+    Pass(recomputation.split_backward),
+    Pass(parameters.mixed_precision, "mixed_precision"),
+    Pass(parameters.gradient_merge, "gradient_merge"),
+    Pass(parameters.zero),
+    Pass(parameters.route_parameters),
+    Pass(buckets.bucket_collectives, "bucket_collectives"),
+    # It changes no task: it lets the simulator run parameter and gradient traffic beside the compute.
+    Pass(lambda program, settings: program, "overlap"),
+    Pass(fusion.fuse_elementwise, "fuse_elementwise"),
+    Pass(fusion.fuse_bias, "fuse_bias"),
+    Pass(fusion.fuse_accumulation, "fuse_accumulation", needs="gradient_merge"),
+    Pass(fusion.fuse_optimizer, "fuse_optimizer"),
+    Pass(fusion.in_place, "in_place"),
+)
+
+SWITCHES = tuple(dict.fromkeys(entry.switch for entry in RECIPE if entry.switch))
+
+
+def enabled_passes(defaults: frozenset[str], switches: Mapping[str, bool], precision: str) -> frozenset[str]:
+    """The engine's passes with the job's switches applied. A conflict is an error."""
+    for name in switches:
+        if name not in SWITCHES:
+            by_layout = (
+                " It follows from the layout." if name in ("zero", "recompute") else did_you_mean(name, SWITCHES)
+            )
+            raise InputError(f"passes: {name!r} is no pass that can be switched.{by_layout}")
+    enabled = frozenset(name for name in SWITCHES if switches.get(name, name in defaults))
+    for entry in RECIPE:
+        if entry.switch in enabled and entry.needs and entry.needs not in enabled:
+            raise InputError(f"passes: {entry.switch} needs {entry.needs}. Switch that on, or {entry.switch} off.")
+    if precision in ("fp16", "fp8") and "mixed_precision" not in enabled:
+        raise InputError(f"passes: {precision} needs the master weights of mixed_precision. Switch it on, or use bf16.")
+    return enabled

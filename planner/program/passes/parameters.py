@@ -1,0 +1,130 @@
+"""Passes that decide each parameter's flow, and the one that turns the flows into tasks."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from planner.program.passes.settings import Settings
+from planner.program.tasks import BlockProgram, Flow, Kind, Phase, Role, Task, Value, convert
+from spmd_rules import Mesh
+from spmd_rules.layout import Layout
+
+
+def _each_flow(program: BlockProgram, change: Callable[[Flow], Flow]) -> BlockProgram:
+    return replace(program, flows=tuple(map(change, program.flows)))
+
+
+def mixed_precision(program: BlockProgram, settings: Settings) -> BlockProgram:
+    """The optimizer keeps fp32 master weights; the engine says in which dtypes gradients are added up."""
+
+    def change(flow: Flow) -> Flow:
+        if not flow.accumulator:
+            return flow
+        return flow._replace(
+            stored=replace(flow.stored, dtype="fp32"),
+            accumulator=replace(flow.accumulator, dtype="fp32") if settings.fp32_accumulation else flow.accumulator,
+            reduce_dtype="fp32" if settings.fp32_reduction else flow.reduce_dtype,
+        )
+
+    return _each_flow(program, change)
+
+
+def gradient_merge(program: BlockProgram, settings: Settings) -> BlockProgram:
+    """Micro-batches add their gradients while these are still partial, so they are reduced once a step."""
+
+    def change(flow: Flow) -> Flow:
+        if not (flow.accumulator and flow.produced):
+            return flow
+        return flow._replace(accumulator=replace(flow.accumulator, layout=flow.produced.layout))
+
+    return _each_flow(program, change)
+
+
+def zero(program: BlockProgram, settings: Settings) -> BlockProgram:
+    """Stage 1 cuts what the optimizer keeps, stage 2 the gradient too, and stage 3 keeps no whole weight."""
+    stages = {use.tensor: use.zero for use in settings.shared}
+
+    def change(flow: Flow) -> Flow:
+        stage = stages.get(flow.used.tensor, settings.zero)
+        if stage == 0 or (stage < 3 and not flow.accumulator):
+            return flow
+        shard = _shard_layout(flow.used, dict(settings.weight_sizes), program.mesh)
+        accumulator = flow.accumulator
+        if accumulator and (stage >= 2 or not accumulator.layout.partial):
+            pending = [axis for axis in accumulator.layout.partial if axis not in shard.cut_axes]
+            accumulator = replace(accumulator, layout=shard.with_partial(pending))
+        return flow._replace(stored=replace(flow.stored, layout=shard), accumulator=accumulator, transient=stage == 3)
+
+    return _each_flow(program, change)
+
+
+def _shard_layout(used: Value, sizes: dict[str, int], mesh: Mesh) -> Layout:
+    """The compute layout, cut further by the ZeRO axes along the factor that needs the least padding."""
+    axes = tuple(axis for axis in mesh.axes("zero") if axis not in used.layout.cut_axes)
+
+    def padding(slot: int) -> float:
+        size = sizes[used.tensor.factors[slot]]
+        return -size % mesh.size(used.layout.cuts[slot] + axes) / size
+
+    slot = min(range(len(used.layout.cuts)), key=padding, default=None)
+    return used.layout if slot is None else used.layout.with_cut(slot, used.layout.cuts[slot] + axes)
+
+
+def route_parameters(program: BlockProgram, settings: Settings) -> BlockProgram:
+    """Emit the tasks that fetch each parameter, add up and reduce its gradient, and update it."""
+    shared = {use.tensor: use for use in settings.shared}
+    flows = [
+        flow._replace(owner=use.owner, tied=use.tied) if (use := shared.get(flow.used.tensor)) else flow
+        for flow in program.flows
+    ]
+    mesh, state = program.mesh, list[Value]()
+    first: dict[Phase, list[Task]] = defaultdict(list)
+    following: dict[Value, list[Task]] = {}
+    read_later = program.liveness.live_after[Phase.FORWARD]
+    for flow in flows:
+        source = flow.stored
+        if not flow.transient and (flow.stored.layout, flow.stored.dtype) != (flow.used.layout, flow.used.dtype):
+            source = flow.used.like(slot="working")
+        first[Phase.FORWARD] += convert(source, flow.used, mesh, Role.FORWARD)
+        if flow.transient and flow.used in read_later:
+            first[Phase.BACKWARD] += convert(source, flow.used, mesh, Role.BACKWARD)
+        if flow.produced and flow.accumulator:
+            following[flow.produced] = _accumulation(flow.produced, flow.accumulator, flow.reduce_dtype, mesh)
+        if flow.owner:
+            state += dict.fromkeys((flow.stored, source))
+            first[Phase.REFRESH] += convert(flow.stored, source, mesh, Role.OPTIMIZE)
+            if flow.accumulator:
+                state += _optimization(flow, flow.accumulator, settings, mesh, first)
+
+    def followed(task: Task) -> list[Task]:
+        return [task, *(later for value in task.outputs for later in following.get(value, ()))]
+
+    phases = {phase: (*first[phase], *(t for task in program.tasks(phase) for t in followed(task))) for phase in Phase}
+    return replace(program, phases=phases, flows=tuple(flows), state=tuple(state))
+
+
+def _accumulation(produced: Value, accumulator: Value, reduce_dtype: str, mesh: Mesh) -> list[Task]:
+    tasks = []
+    if produced.layout != accumulator.layout:
+        tasks = convert(produced, produced := produced.like(accumulator.layout, reduce_dtype), mesh, Role.BACKWARD)
+    return [*tasks, Task("accumulate", Role.BACKWARD, (produced, accumulator), (accumulator,))]
+
+
+def _optimization(
+    flow: Flow, accumulator: Value, settings: Settings, mesh: Mesh, phases: dict[Phase, list[Task]]
+) -> list[Value]:
+    """Add a parameter's once-a-step tasks to the phases, and return the state that they need."""
+    stored, gradient = flow.stored, accumulator
+    if accumulator.layout != stored.layout:
+        gradient = accumulator.like(stored.layout, slot="gradient")
+        phases[Phase.REDUCE] += convert(accumulator, gradient, mesh, Role.OPTIMIZE, flow.reduce_dtype)
+    if flow.tied:
+        phases[Phase.TIE].append(Task("tie", Role.OPTIMIZE, (gradient,), (gradient,)))
+    if settings.clips:
+        phases[Phase.NORM].append(Task("norm", Role.OPTIMIZE, (gradient,), ()))
+    buffers = [
+        Value(stored.tensor, Kind.OPTIMIZER_BUFFER, stored.layout, stored.dtype, f"buffer{i}")
+        for i in range(settings.optimizer_buffers)
+    ]
+    phases[Phase.UPDATE].append(Task("update", Role.OPTIMIZE, (gradient, stored, *buffers), (stored, *buffers)))
+    return [*dict.fromkeys((accumulator, gradient)), *buffers]

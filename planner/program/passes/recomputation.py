@@ -1,0 +1,64 @@
+"""Passes that trade time for memory by running forward tasks again, and the one that splits the backward pass."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from planner.ops import OPS
+from planner.program.passes.settings import Settings
+from planner.program.tasks import BlockProgram, Phase, Role, Task, Value
+
+
+def _again(task: Task) -> Task:
+    return replace(task, role=Role.BACKWARD, recomputed=True)
+
+
+def redo_when_needed(program: BlockProgram, cheap: Callable[[Task], bool]) -> BlockProgram:
+    """Instead of saving what these forward tasks make, run them again just before a gradient reads it."""
+    makers = {value: task for task in program.tasks(Phase.FORWARD) if cheap(task) for value in task.outputs}
+    tasks: list[Task] = []
+
+    def make(value: Value) -> None:
+        if task := makers.get(value):
+            for output in task.outputs:
+                del makers[output]
+            for needed in task.inputs:
+                make(needed)
+            tasks.append(_again(task))
+
+    for task in program.tasks(Phase.BACKWARD):
+        for value in () if task.recomputed else task.inputs:
+            make(value)
+        tasks.append(task)
+    return program.with_tasks({Phase.BACKWARD: tasks})
+
+
+def recompute(program: BlockProgram, settings: Settings) -> BlockProgram:
+    """`full` keeps only the block's inputs. `selective` runs the attention core again, and keeps the rest."""
+    backward = program.tasks(Phase.BACKWARD)
+    if settings.recompute == "selective":
+        return redo_when_needed(program, lambda task: bool(task.call and OPS[task.call.node.op].selective))
+    if settings.recompute == "full" and backward:
+        return program.with_tasks({Phase.BACKWARD: (*map(_again, program.tasks(Phase.FORWARD)), *backward)})
+    return program
+
+
+def regather(program: BlockProgram, settings: Settings) -> BlockProgram:
+    """Save the piece of a gathered activation, not the whole, as Megatron's sequence parallelism does."""
+    return redo_when_needed(program, lambda task: task.step is not None and task.step.kind == "all_gather")
+
+
+def split_backward(program: BlockProgram, settings: Settings) -> BlockProgram:
+    """Put off the tasks that the block's input gradients do not depend on."""
+    if not settings.splits_backward:
+        return program
+    needed = set(program.results(Phase.BACKWARD))
+    now: list[Task] = []
+    later: list[Task] = []
+    for task in reversed(program.tasks(Phase.BACKWARD)):
+        # A value that is defined twice must keep its order, so what is recomputed is never put off.
+        if task.recomputed or needed.intersection(task.outputs):
+            needed.update(task.inputs)
+            now.append(task)
+        else:
+            later.append(task)
+    return program.with_tasks({Phase.BACKWARD: now[::-1], Phase.WEIGHT: later[::-1]})

@@ -1,0 +1,29 @@
+"""What the passes need to know of the plan, for one block."""
+
+from typing import NamedTuple
+
+from planner.graph.ir import Tensor
+
+
+class SharedUse(NamedTuple):
+    """A parameter that other layers read too. All must store it alike, so it has a ZeRO stage of its own."""
+
+    tensor: Tensor
+    zero: int
+    owner: bool
+    tied: bool
+
+
+class Settings(NamedTuple):
+    passes: frozenset[str]
+    float_dtype: str
+    weight_sizes: tuple[tuple[str, int], ...]
+    fp32_accumulation: bool = True
+    fp32_reduction: bool = True
+    bucket_nbytes: int = 0
+    optimizer_buffers: int = 2
+    clips: bool = True
+    splits_backward: bool = False
+    zero: int = 0
+    recompute: str = "none"
+    shared: tuple[SharedUse, ...] = ()

@@ -1,0 +1,217 @@
+"""What a program is made of: typed values, tasks, and a block's task list for each phase."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from planner.graph.ir import Node, Tensor
+from planner.ops import OPS
+from planner.ops.op import Gradient
+from spmd_rules import Mesh
+from spmd_rules.layout import Layout
+from spmd_rules.mesh import Axes
+from spmd_rules.resharding import COLLECTIVES, Step, reshard_path
+from spmd_rules.rule import Strategy
+
+
+class Kind(Enum):
+    VALUE = "value"
+    LABEL = "label"
+    PARAMETER = "parameter"
+    GRADIENT = "gradient"
+    OPTIMIZER_BUFFER = "optimizer buffer"
+
+
+class Role(StrEnum):
+    FORWARD = "forward"
+    LOSS = "loss"
+    BACKWARD = "backward"
+    OPTIMIZE = "optimize"
+
+
+class Phase(StrEnum):
+    """In the order of a step. Forward, backward and weight run for each micro-batch; the others run once."""
+
+    REFRESH = "refresh"  # make the weights that the ops read from those that the optimizer keeps
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    WEIGHT = "weight"  # the weights' gradients, where a schedule takes them apart from the rest
+    REDUCE = "reduce"  # sum the gradients over devices
+    TIE = "tie"  # and over the stages that share a weight
+    NORM = "norm"
+    UPDATE = "update"
+
+
+MICRO_BATCH_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.WEIGHT)
+STEP_PHASES = tuple(phase for phase in Phase if phase not in MICRO_BATCH_PHASES)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor, or its gradient, in one layout and dtype. Recomputing it defines the same value again.
+
+    With a `slot`, it is part of a parameter's lasting state, and tasks write into it. The slot `gradient` is a view
+    of the slot `accumulator`.
+    """
+
+    tensor: Tensor
+    kind: Kind
+    layout: Layout
+    dtype: str
+    slot: str = ""
+
+    def like(self, layout: Layout | None = None, dtype: str | None = None, slot: str = "") -> "Value":
+        return Value(self.tensor, self.kind, layout or self.layout, dtype or self.dtype, slot)
+
+    def __repr__(self) -> str:
+        what = self.slot or self.kind.value
+        return f"{what} of {self.tensor.name} {self.layout.notation([len(d) for d in self.tensor.dims])} {self.dtype}"
+
+
+class Call(NamedTuple):
+    """A node under a strategy: its forward kernel, or one of its gradients."""
+
+    node: Node
+    strategy: Strategy
+    ring: Axes = ()
+    gradient: Gradient | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Task:
+    """`kind` is a row of the verifier's table of signatures. A `fused` task runs its `parts` as one launch.
+
+    If it `reuses` an input, its first output takes over that input's memory.
+    """
+
+    kind: str
+    role: Role
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    call: Call | None = None
+    step: Step | None = None
+    parts: tuple["Task", ...] = ()
+    reuses: Value | None = None
+    recomputed: bool = False
+
+    @property
+    def is_view(self) -> bool:
+        if self.call:
+            return self.call.gradient.view if self.call.gradient else OPS[self.call.node.op].view
+        return self.kind == "read"
+
+    @property
+    def is_collective(self) -> bool:
+        return self.step is not None and self.step.kind in COLLECTIVES
+
+    @property
+    def is_elementwise(self) -> bool:
+        return OPS[self.call.node.op].elementwise if self.call else self.kind == "add"
+
+    @property
+    def shares(self) -> Value | None:
+        """The input whose memory the outputs are."""
+        return self.inputs[0] if self.is_view else self.reuses
+
+    def leaves(self) -> Iterator["Task"]:
+        if not self.parts:
+            yield self
+        for part in self.parts:
+            yield from part.leaves()
+
+    def __repr__(self) -> str:
+        if self.parts:
+            return f"fused({'; '.join(map(repr, self.parts))})"
+        name = self.call.node.op + " gradient" * bool(self.call.gradient) if self.call else self.kind
+        name = f"{self.step.kind}({', '.join(self.step.axes)})" if self.step else name
+        return f"{name}: {', '.join(map(repr, self.inputs))} -> {', '.join(map(repr, self.outputs))}"
+
+
+class Flow(NamedTuple):
+    """How a parameter gets from the optimizer to the ops that read it (`used`), and its gradient (`produced`) back.
+
+    Micro-batches add into `accumulator`. A `transient` parameter is gathered anew for each pass. If another layer on
+    the stage has the same parameter, only one is its `owner`; `tied` says that another stage has it too.
+    """
+
+    used: Value
+    produced: Value | None
+    stored: Value
+    accumulator: Value | None
+    reduce_dtype: str
+    transient: bool = False
+    owner: bool = True
+    tied: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class BlockProgram:
+    """The tasks of one block on one stage. Every device of the stage runs the same ones, in the same order.
+
+    `inputs` and `outputs` are the activations that cross its border, and `gradients` pairs those with theirs.
+    """
+
+    name: str
+    mesh: Mesh
+    phases: Mapping[Phase, tuple[Task, ...]]
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    gradients: Mapping[Value, Value] = field(default_factory=dict)
+    flows: tuple[Flow, ...] = ()
+    state: tuple[Value, ...] = ()
+
+    def tasks(self, phase: Phase) -> tuple[Task, ...]:
+        return self.phases.get(phase, ())
+
+    def with_tasks(self, changed: Mapping[Phase, Iterable[Task]]) -> "BlockProgram":
+        return replace(self, phases={**self.phases, **{phase: tuple(tasks) for phase, tasks in changed.items()}})
+
+    def results(self, phase: Phase) -> list[Value]:
+        """What a phase hands to other blocks."""
+        if phase is Phase.FORWARD:
+            return list(self.outputs)
+        return [self.gradients[value] for value in self.inputs if value in self.gradients and phase is Phase.BACKWARD]
+
+    @cached_property
+    def liveness(self) -> "Liveness":
+        dead_after, live_after = {}, {}
+        live: set[Value] = set()
+        for phase in reversed(Phase):
+            live_after[phase] = frozenset(live)
+            live.update(self.results(phase))
+            dead = []
+            for task in reversed(self.tasks(phase)):
+                dead.append([v for v in dict.fromkeys(task.inputs + task.outputs) if v not in live and not v.slot])
+                live.difference_update(task.outputs)
+                live.update(task.inputs)
+            dead_after[phase] = dead[::-1]
+        return Liveness(dead_after, live_after)
+
+
+class Liveness(NamedTuple):
+    """For each phase: the values that each task is the last to need, and those that later phases need."""
+
+    dead_after: Mapping[Phase, list[list[Value]]]
+    live_after: Mapping[Phase, frozenset[Value]]
+
+
+def convert(value: Value, target: Value, mesh: Mesh, role: Role, wire_dtype: str | None = None) -> list[Task]:
+    """Tasks that reshard a value into another, sending it as `wire_dtype`. None are needed only if they are one."""
+    steps = reshard_path(value.layout, target.layout, mesh)
+    tasks: list[Task] = []
+
+    def emit(kind: str, result: Value, step: Step | None = None) -> None:
+        tasks.append(Task(kind, role, tasks[-1].outputs if tasks else (value,), (result,), step=step))
+
+    dtype = (wire_dtype or target.dtype) if any(step.kind in COLLECTIVES for step in steps) else value.dtype
+    if dtype != value.dtype:
+        emit("cast", value.like(dtype=dtype))
+    for step in steps:
+        emit("reshard", value.like(step.target, dtype), step)
+    if dtype != target.dtype:
+        emit("cast", target)
+    if tasks:
+        return [*tasks[:-1], replace(tasks[-1], outputs=(target,))]
+    return [] if value is target else [Task("read", role, (value,), (target,))]

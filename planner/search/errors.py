@@ -1,0 +1,2 @@
+class NoPlanFitsError(ValueError):
+    """No plan fits in the cluster's memory. The message says by how much, and what would help."""

@@ -1,0 +1,131 @@
+"""The standard layouts, for any model: a few seeds for each role, and propagation does the rest."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from math import gcd, prod
+
+from cluster_specs.errors import InputError
+from planner.graph.analysis import whole_factors
+from planner.graph.ir import BATCH, SEQ, Graph, Node, Sizes, Tensor
+from planner.ops import OPS
+from planner.sharding.propagation import Seed, complete
+from planner.sharding.sharding import Sharding
+from spmd_rules import Mesh
+from spmd_rules.mesh import Axes
+from spmd_rules.rule import Strategy
+
+_LARGE_SHARE = 1 / 32  # of the largest weight
+
+
+@lru_cache(maxsize=1024)
+def standard_sharding(
+    graph: Graph, mesh: Mesh, seq_len: int | None, sequence_parallel: bool, context_style: str
+) -> Sharding:
+    """dp cuts the batch and cp the sequence. tp cuts the weights, and with `sequence_parallel` what lies between."""
+    sizes = {**graph.sizes, SEQ: seq_len or 1}
+    if BATCH not in graph.fixed:
+        sizes[BATCH] = mesh.size(mesh.axes("dp"))
+    activations = [tensor for tensor in graph.tensors.values() if tensor.kind != "parameter"]
+    between_blocks = [tensor for tensor in activations if tensor in graph.exported]
+
+    def seeds(tensors: list[Tensor], role: str, factor: str) -> list[Seed]:
+        having = [tensor for tensor in tensors if factor in tensor.factors]
+        return [Seed(tensor, axis, tensor.factors.index(factor)) for tensor in having for axis in mesh.axes(role)]
+
+    weights = list(_weight_seeds(graph, mesh))
+    waves = [weights, seeds(activations, "dp", BATCH), seeds(activations, "cp", SEQ)]
+    if sequence_parallel:
+        waves.append(seeds(between_blocks, "tp", SEQ))
+    attention = [node for node in graph.nodes if OPS[node.op].rotates and context_style == "all-to-all"]
+    forced = {node: _by_heads(node, mesh, sizes, weights) for node in attention}
+    return complete(graph, mesh, sizes, waves, forced=forced, context_style=context_style)
+
+
+@lru_cache(maxsize=64)
+def large_weights(graph: Graph) -> frozenset[Tensor]:
+    """Those that tensor parallelism must split."""
+    matrices = [tensor for tensor in graph.parameters if sum(map(bool, tensor.dims)) > 1]
+    elements = {tensor: tensor.elements(graph.sizes) * len(graph.names_of(tensor)) for tensor in matrices}
+    return frozenset(tensor for tensor in matrices if elements[tensor] >= _LARGE_SHARE * max(elements.values()))
+
+
+@lru_cache(maxsize=64)
+def expert_factors(graph: Graph) -> frozenset[str]:
+    return frozenset(node.outputs[0].factors[0] for node in graph.nodes if node.op == "dispatch")
+
+
+def inner_tp(graph: Graph, tp: int) -> int:
+    """The part of tp that is left for the query heads of a group, once the key heads are all dealt out."""
+    for node in graph.nodes:
+        if OPS[node.op].rotates:
+            key_heads, group = (prod(graph.sizes[node.factor_of[x]] for x in node.labels(y)) for y in ("kv", "g"))
+            rest = tp // gcd(tp, key_heads)
+            return rest if rest < tp and (group % rest == 0 or (tp > key_heads and group >= rest)) else 1
+    return 1
+
+
+def _weight_seeds(graph: Graph, mesh: Mesh) -> Iterator[Seed]:
+    """Cut factors that no op needs whole, and never two of one weight by one axis.
+
+    A factor is shared by the weight that makes it and the weight that consumes it, so this gives Megatron's pairs of
+    a column and a row split without knowing of them.
+    """
+    matrices = [tensor for tensor in graph.parameters if sum(map(bool, tensor.dims)) > 1]
+    positions = {factor for _, table in graph.bounds for factor in table}
+    unsuitable = whole_factors(graph) | positions | {SEQ} | {f for tensor in graph.inputs for f in tensor.factors}
+    experts = expert_factors(graph)
+    chosen: dict[str, set[str]] = {axis: set() for axis in mesh.names}
+    for weight in matrices:
+        routed = bool(experts.intersection(weight.factors)) and len(weight.dims) > 2
+        cuts: dict[str, Axes] = {}
+        if routed:
+            cuts[next(factor for factor in weight.factors if factor in experts)] = mesh.axes("ep")
+        preferred = _outputs_first(graph, weight)
+        axes = mesh.axes("etp" if routed else "tp")
+        for axis in axes:
+            factor = next((factor for factor in preferred if factor in chosen[axis]), None)
+            if factor is None:
+                paired = {f for other in matrices if chosen[axis].intersection(other.factors) for f in other.factors}
+                free = [f for f in preferred if f not in unsuitable and f not in paired]
+                if factor := _roomiest(free, cuts, axis, mesh, graph.sizes):
+                    chosen[axis].add(factor)
+            if factor:
+                cuts[factor] = (*cuts.get(factor, ()), axis)
+        if weight in large_weights(graph) and not any(axis in cut for cut in cuts.values() for axis in axes):
+            for axis in axes:
+                if factor := _roomiest([f for f in preferred if f not in experts], cuts, axis, mesh, graph.sizes):
+                    cuts[factor] = (*cuts.get(factor, ()), axis)
+        yield from (Seed(weight, axis, weight.factors.index(factor)) for factor, cut in cuts.items() for axis in cut)
+
+
+def _outputs_first(graph: Graph, weight: Tensor) -> list[str]:
+    """A table's rows before its columns, and otherwise a column split before a row split."""
+    node, at = graph.readers[weight][0]
+    summed = {node.factor_of[label] for label in node.rule.input_labels[at] if label in node.rule.reduced}
+    return sorted(weight.factors, key=lambda factor: (factor in summed) != bool(OPS[node.op].lookup))
+
+
+def _roomiest(factors: list[str], cuts: dict[str, Axes], axis: str, mesh: Mesh, sizes: Sizes) -> str | None:
+    """The first factor that wastes next to nothing if the axis cuts it too, or else the one that wastes least."""
+    parts = {factor: mesh.size((*cuts.get(factor, ()), axis)) for factor in factors}
+    waste = {factor: round(-sizes[factor] % n / sizes[factor], 2) for factor, n in parts.items() if n <= sizes[factor]}
+    return min(waste, key=waste.__getitem__, default=None)
+
+
+def _by_heads(node: Node, mesh: Mesh, sizes: Sizes, weights: list[Seed]) -> Strategy:
+    """All-to-all context parallelism: inside attention, the context axes cut the heads that tp has left."""
+    taken = {(seed.axis, seed.tensor.factors[seed.slot or 0]) for seed in weights}
+    strategy: Strategy = ()
+    for axis in mesh.axes("cp"):
+        for label in node.labels("kv") + node.labels("g"):
+            earlier = [a for a, factor in taken if factor == node.factor_of[label]] + [
+                a for a, x in strategy if x == label
+            ]
+            if sizes[node.factor_of[label]] % mesh.size([*earlier, axis]) == 0:
+                strategy += ((axis, label),)
+                break
+        else:
+            raise InputError(
+                "all-to-all context parallelism needs heads that divide by tp x cp. Use context_style: ring."
+            )
+    return strategy
