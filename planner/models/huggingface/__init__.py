@@ -1,0 +1,1 @@
+"""Hugging Face configs and checkpoints, read without torch or transformers."""
