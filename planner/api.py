@@ -14,7 +14,7 @@ from planner.plans.plan import Plan
 from planner.plans.standard import standard_plan
 
 
-def plan(model: Any, cluster: Any, *, job: PathLike | None = None, **options: Any) -> Plan:
+def plan(model: Any, cluster: Any, *, job: PathLike | None = None, progress: Any = None, **options: Any) -> Plan:
     """Search for the fastest plan that fits. `options` are the keys of a job file, and override `job`."""
     from planner.search.driver import search
 
