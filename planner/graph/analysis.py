@@ -76,3 +76,8 @@ def _forward_matmul_flops(graph: Graph, sizes: tuple[tuple[str, int], ...]) -> i
             for node in block.nodes
         )
     )
+
+
+def unsupported_ops(graph: Graph) -> list[str]:
+    """The names of the ops that an importer had no rule for."""
+    return sorted({node.attrs["name"] for node in graph.nodes if node.op == "opaque"})
