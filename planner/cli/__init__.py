@@ -1,0 +1,5 @@
+"""The `plan-model` command."""
+
+from planner.cli.app import main
+
+__all__ = ["main"]

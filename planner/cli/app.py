@@ -1,0 +1,91 @@
+"""The list of commands, and what becomes of their errors.
+
+Each command is a function in a file of its own. It imports what it needs when it runs, so that `--help` is quick.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from planner.cli.commands.cluster import cluster
+from planner.cli.commands.estimate import estimate
+from planner.cli.commands.inspect import inspect
+from planner.cli.commands.plan import plan
+from planner.cli.commands.validate import validate
+from planner.cli.output import Status, complain
+from planner.search.errors import NoPlanFitsError
+
+COMMANDS: list[Callable[..., None]] = [
+    plan,
+    estimate,
+    inspect,
+    validate,
+]
+_OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    words = _with_command(list(sys.argv[1:] if arguments is None else arguments))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: complain("warning", str(message))
+        try:
+            _application()(words, prog_name="plan-model")
+        except SystemExit as stop:
+            return int(stop.code or Status.DONE)
+        except NoPlanFitsError as error:
+            complain("error", str(error))
+            return Status.NO_PLAN_FITS
+        except ValueError as error:
+            complain("error", str(error))
+            return Status.BAD_INPUT
+    return Status.DONE
+
+
+def _with_command(words: list[str]) -> list[str]:
+    """`plan` is the default. A near miss of another command is left for Typer to correct."""
+    names = [command.__name__ for command in COMMANDS] + ["cluster"]
+    if not words or words[0] in (*names, *_OWN_OPTIONS):
+        return words
+    misspelt = words[0].isalpha() and get_close_matches(words[0], names, cutoff=0.75) and not Path(words[0]).exists()
+    return words if misspelt else ["plan", *words]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"plan-model {version('plan-model')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """How to split a model over a cluster, how long a step will take, whether it fits, and proof that it is correct.
+
+    \b
+    Examples:
+      plan-model llama-3-8b --cluster 1x8xH100 --global-batch 128 --seq-len 8k
+      plan-model estimate llama-3-70b --cluster 8x8xH100 --tp 4 --pp 4 --zero 1
+      plan-model plan --help
+    """
+
+
+def _application() -> typer.Typer:
+    application = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for command in COMMANDS:
+        application.command()(command)
+    application.add_typer(cluster, name="cluster")
+    return application

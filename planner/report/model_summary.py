@@ -1,0 +1,66 @@
+"""What `inspect` prints."""
+
+from collections import Counter
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from planner.graph.analysis import forward_matmul_flops, unsupported_ops
+from planner.graph.ir import INDEX, Graph
+from planner.job import Job, Request, settle_seq_len
+from planner.plans.checks import check_positions
+from planner.report import wording
+from planner.report.tables import Table, facts
+
+
+def pattern(name: str) -> str:
+    """A name that stands for all the repeats of a block, as `--pin` takes it."""
+    return name.replace(INDEX, "*")
+
+
+def model_figures(graph: Graph, request: Request, with_tensors: bool) -> dict[str, Any]:
+    job = Job(request.global_batch or graph.example_batch or 1, settle_seq_len(graph, request.seq_len))
+    sizes = job.sizes(graph, job.global_batch)
+    check_positions(graph, sizes)
+    figures = {
+        "name": graph.name,
+        "parameters": graph.parameter_count(),
+        "global_batch": job.global_batch,
+        "seq_len": job.seq_len,
+        "forward_matmul_flops": forward_matmul_flops(graph, sizes),
+        "unsupported_ops": list(unsupported_ops(graph)),
+        "blocks": [
+            {
+                "name": pattern(block.name),
+                "repeats": len(labels),
+                "parameters": sum(t.elements(sizes) for t in block.parameters if graph.home[t] is block),
+                "ops": dict(Counter(node.op for node in block.nodes).most_common()),
+            }
+            for block, labels in graph.blocks
+        ],
+    }
+    tensors = [{"name": pattern(t.name), "kind": t.kind, "shape": t.shape(sizes)} for t in graph.tensors.values()]
+    return figures | ({"tensors": tensors} if with_tensors else {})
+
+
+def model_screen(figures: dict[str, Any]) -> Group:
+    batch = wording.batch(figures["global_batch"], figures["seq_len"])
+    lines = {
+        "Model": figures["name"],
+        "Parameters": f"{figures['parameters']:,}",
+        "Forward pass": f"{wording.flops(figures['forward_matmul_flops'])} of matrix products for {batch}",
+        "Ops without a rule": ", ".join(figures["unsupported_ops"]) or "none",
+    }
+    blocks = [
+        (
+            block["name"],
+            str(block["repeats"]),
+            wording.amount(block["parameters"]),
+            ", ".join(f"{count} {op}" for op, count in block["ops"].items()),
+        )
+        for block in figures["blocks"]
+    ]
+    parts: list[RenderableType] = [facts(lines), "", Table(("Block", "Repeats", "Parameters each", "Ops"), blocks)]
+    if tensors := [(t["name"], t["kind"], str(list(t["shape"]))) for t in figures.get("tensors", ())]:
+        parts += ["", Table(("Tensor", "Kind", "Shape"), tensors)]
+    return Group(*parts)

@@ -1,0 +1,40 @@
+"""A table of text, which the terminal, Markdown and the page each lay out in their own way."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rich import table
+from rich.text import Text
+
+from planner.report.wording import printable
+
+_FIGURE = re.compile(r"([-+$]?\d[\d,.e+-]*( ?[\w%/]+)?|same|)")
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """For each column, whether it holds figures, which are set flush right."""
+        return [all(_FIGURE.fullmatch(row[at]) for row in self.rows) for at in range(len(self.header))]
+
+    def __rich__(self) -> table.Table:
+        drawn = table.Table(box=None, pad_edge=False, show_header=any(self.header))
+        for title, numeric in zip(self.header, self.numeric):
+            drawn.add_column(Text(printable(title)), justify="right" if numeric else "left", overflow="fold")
+        for row in self.rows:
+            drawn.add_row(*(Text(printable(cell)) for cell in row))
+        return drawn
+
+
+def facts(pairs: dict[str, str]) -> table.Table:
+    """Labelled lines for the terminal."""
+    grid = table.Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, text in pairs.items():
+        grid.add_row(Text(label), Text(printable(text)))
+    return grid

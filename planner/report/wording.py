@@ -1,0 +1,85 @@
+"""Figures as people read them."""
+
+import re
+from math import floor, log10
+
+CAUSES = {
+    "compute": "compute",
+    "recompute": "recompute",
+    "tensor": "tensor traffic",
+    "context": "context traffic",
+    "expert": "expert traffic",
+    "data": "data traffic",
+    "pipeline": "pipeline traffic",
+    "bubble": "pipeline bubble",
+    "optimizer": "optimizer",
+}
+"""Traffic counts only where no compute hides it."""
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A user's text with its control characters spelt out, so that it cannot steer a terminal or break a line."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def number(value: float) -> str:
+    """Three significant digits, or the whole part if that is longer."""
+    rounded = float(f"{value:.3g}")
+    return f"{value:,.{max(0, 2 - floor(log10(abs(rounded))))}f}" if value else "0"
+
+
+def _scaled(value: float, units: dict[str, float]) -> str:
+    """`units` run from the largest down."""
+    unit = next((unit for unit, size in units.items() if float(f"{abs(value):.3g}") >= size), [*units][-1])
+    return number(value / units[unit]) + unit
+
+
+def seconds(time_s: float) -> str:
+    return _scaled(time_s, {" s": 1, " ms": 1e-3, " us": 1e-6}) if time_s else "0"
+
+
+def days(count: float) -> str:
+    return _scaled(count, {" days": 2, " hours": 1 / 24, " minutes": 1 / 1440} | {" days": 1})
+
+
+def size(nbytes: float) -> str:
+    if nbytes < 2**10:
+        return f"{nbytes:.0f} B"
+    return _scaled(nbytes, {" TiB": 2**40, " GiB": 2**30, " MiB": 2**20, " KiB": 2**10})
+
+
+def gib(size_gib: float) -> str:
+    return size(size_gib * 2**30)
+
+
+def amount(count: float) -> str:
+    """Of parameters or tokens: 8.03B."""
+    return _scaled(count, {"T": 1e12, "B": 1e9, "M": 1e6}) if count >= 1e6 else f"{count:,.0f}"
+
+
+def flops(count: float) -> str:
+    return _scaled(count, {" EFLOP": 1e18, " PFLOP": 1e15, " TFLOP": 1e12, " GFLOP": 1e9, " MFLOP": 1e6, " FLOP": 1})
+
+
+def share(fraction: float) -> str:
+    return f"{fraction:.1%}"
+
+
+def change(new: float, old: float) -> str:
+    """+38%, or +0.4% where it is small."""
+    ratio = new / old - 1
+    return f"{ratio:+.{0 if abs(ratio) >= 0.0995 else 1}%}" if abs(ratio) >= 0.0005 else "same"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def shape(sizes: tuple[int, ...] | list[int]) -> str:
+    return "x".join(map(str, sizes)) or "scalar"
+
+
+def batch(samples: int, seq_len: int | None) -> str:
+    return f"{counted(samples, 'sequence')} of {seq_len:,} tokens" if seq_len else counted(samples, "sample")
