@@ -75,6 +75,12 @@ def reshard_path(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]
     return tuple([Step(step.kind, step.axes, restore(step.source), restore(step.target)) for step in steps])
 
 
+def is_legal(step: Step, mesh: Mesh) -> bool:
+    """Whether a step's kind and axes really lead from its source to its target."""
+    moves = _moves(step.source, step.target, mesh.names)
+    return (step.kind, step.axes, step.target) in moves
+
+
 def _common_prefix(a: Axes, b: Axes) -> Axes:
     return a[: next((i for i, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))]
 
