@@ -253,4 +253,6 @@ class Graph:
         return tensor.name.replace(INDEX, layer.label if home is layer.block else self.labels[home][-1])
 
     def parameter_count(self, sizes: Sizes | None = None) -> int:
-        return sum(tensor.elements(sizes or self.sizes) * len(self.names_of(tensor)) for tensor in self.parameters)
+        """Without the buffers, which a checkpoint holds but training does not change."""
+        trained = (tensor for tensor in self.parameters if tensor.trainable)
+        return sum(tensor.elements(sizes or self.sizes) * len(self.names_of(tensor)) for tensor in trained)
