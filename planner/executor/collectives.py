@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from planner.executor.shards import REDUCTIONS, Pieces, devices_of, fold, groups_of, local_ranges
+from planner.executor.shards import Pieces, groups_of, holdings, reduced
 from planner.graph.ir import Tensor
 from planner.ops.site import Geometry
 from spmd_rules.resharding import Step
@@ -15,7 +15,11 @@ Windows = list[list[range]]
 
 def _window(inner: list[range], outer: list[range]) -> tuple[Any, ...]:
     """Where the overlap of two pieces lies within the outer one."""
-    return (*(slice(max(a.start - b.start, 0), max(a.stop - b.start, 0)) for a, b in zip(inner, outer)), ...)
+    return (*map(_overlap, inner, outer), ...)
+
+
+def _overlap(inner: range, outer: range) -> slice:
+    return slice(None) if inner == outer else slice(max(inner.start - outer.start, 0), max(inner.stop - outer.start, 0))
 
 
 def _joined_slot(step: Step) -> int:
@@ -32,7 +36,7 @@ def _slice(step: Step, pieces: Pieces, before: Windows, after: Windows) -> tuple
 
 
 def _keep_once(step: Step, pieces: Pieces, before: Windows, after: Windows) -> tuple[Pieces, int]:
-    return [piece * float(i == 0 or step.target.partial_op != "sum") for i, piece in enumerate(pieces)], 0
+    return [piece * (i == 0 or step.target.partial_op != "sum") for i, piece in enumerate(pieces)], 0
 
 
 def _pad(step: Step, pieces: Pieces, before: Windows, after: Windows) -> tuple[Pieces, int]:
@@ -47,7 +51,7 @@ def _all_gather(step: Step, pieces: Pieces, before: Windows, after: Windows) -> 
 
 
 def _all_reduce(step: Step, pieces: Pieces, before: Windows, after: Windows) -> tuple[Pieces, int]:
-    total = np.asarray(REDUCTIONS[step.source.partial_op](pieces, axis=0))  # type: ignore[operator]
+    total = reduced(pieces, step.source.partial_op)
     return [total.copy() for _ in pieces], total.size
 
 
@@ -75,12 +79,13 @@ _STEPS: dict[str, Callable[[Step, Pieces, Windows, Windows], tuple[Pieces, int]]
 
 def run_step(step: Step, pieces: Pieces, tensor: Tensor, geometry: Geometry) -> tuple[Pieces, int]:
     """The new pieces, and the number of elements in the largest buffer that a group exchanged."""
-    devices, results, largest = devices_of(geometry.mesh), list(pieces), 0
+    before, after = holdings(tensor, step.source.cuts, geometry), holdings(tensor, step.target.cuts, geometry)
+    results, largest = list(pieces), 0
     for group in groups_of(geometry.mesh, step.axes):
-        before, after = ([local_ranges(tensor, layout, geometry, devices[r]) for r in group] for layout in step[2:])
-        factored = [pieces[rank].reshape(list(map(len, ranges))) for rank, ranges in zip(group, before)]
-        moved, elements = _STEPS[step.kind](step, factored, before, after)
+        factored = [pieces[rank].reshape(before.lengths[rank]) for rank in group]
+        old, new = [before.ranges[rank] for rank in group], [after.ranges[rank] for rank in group]
+        moved, elements = _STEPS[step.kind](step, factored, old, new)
         largest = max(largest, elements)
         for rank, piece in zip(group, moved):
-            results[rank] = fold(np.asarray(piece), tensor)
+            results[rank] = np.asarray(piece).reshape(after.shapes[rank])
     return results, largest

@@ -1,6 +1,5 @@
 """Running a program: the stages follow their streams, and each sees only what it was sent."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from costmodel.records import DTYPE_BYTES
 from planner.executor.optimizers import Optimizer
 from planner.executor.shards import Pieces, Shards, gather_copies, scatter
 from planner.executor.stage import Frame, Stage
-from planner.graph.ir import BATCH, Array, Tensor
+from planner.graph.ir import BATCH, Array, Layer, Tensor
 from planner.program.program import Program, Visit
 from planner.program.streams import drive, stage_streams
 from planner.program.tasks import MICRO_BATCH_PHASES, Kind, Phase, Task, Value
@@ -28,7 +27,10 @@ class _Flight:
 
 
 class Machine:
-    """`data` holds the global batch by tensor. `outputs` collects the model's outputs and loss, by micro-batch."""
+    """`data` holds the global batch by tensor. `outputs` collects the model's outputs and loss, by micro-batch.
+
+    `layer_time_s` is the time that the ops' kernels took in the last step, over all devices and micro-batches.
+    """
 
     def __init__(
         self, program: Program, optimizer: Optimizer, weights: Mapping[str, Array], seed: int = 0, dropout: bool = True
@@ -38,7 +40,7 @@ class Machine:
         self.steps_done = 0
         self.data: dict[Tensor, Array] = {}
         self.outputs: dict[Tensor, dict[int, Array]] = {}
-        self.layer_time_s: dict[tuple[str, Phase], float] = defaultdict(float)
+        self.layer_time_s: dict[tuple[Layer | None, Phase], float] = defaultdict(float)
         self._flights: dict[tuple[int, int], _Flight] = {}
         self._outboxes: dict[Action, dict[str, Pieces]] = {}
         self._inboxes: dict[Action, dict[str, Pieces]] = {}
@@ -59,6 +61,7 @@ class Machine:
     def begin(self, data: Mapping[Tensor, Array]) -> None:
         self.data, self.outputs = dict(data), defaultdict(dict)
         self._flights.clear()
+        self.layer_time_s.clear()
         for stage in self.stages:
             stage.moment.step = self.steps_done
             for (_, slot), shards in stage.state.items():
@@ -198,7 +201,7 @@ class Machine:
             _add_gradients(flight.named, zip(names, self._run_phase(stage, visit, phase, frame)))
 
     def _run_phase(self, stage: Stage, visit: Visit, phase: Phase, frame: Frame) -> list[Shards]:
-        block, started_s = visit.program, time.perf_counter()
+        block, started_s = visit.program, stage.kernel_time_s
         stage.layer = visit.layer
         if visit.layer:
             stage.moment.layer, stage.moment.repeat = visit.layer.label, visit.layer.repeat
@@ -211,7 +214,7 @@ class Machine:
         for value in [value for value in frame if value not in block.liveness.live_after[phase]]:
             del frame[value]
         del border
-        self.layer_time_s[visit.layer.name if visit.layer else block.name, phase] += time.perf_counter() - started_s
+        self.layer_time_s[visit.layer, phase] += stage.kernel_time_s - started_s
         return results
 
 

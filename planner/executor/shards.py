@@ -1,9 +1,10 @@
 """Tensors as virtual devices hold them: one numpy array a device, and nothing else."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import groupby
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,10 @@ from planner.graph.ir import Array, Tensor
 from planner.ops.site import Geometry
 from spmd_rules import Mesh
 from spmd_rules.layout import Layout
-from spmd_rules.mesh import Axes, Coordinates
+from spmd_rules.mesh import Axes
 
 Pieces = list[Array]
 """In the order of ranks."""
-
-REDUCTIONS = {"sum": np.sum, "mean": np.mean, "max": np.max}
 
 
 class Meter:
@@ -56,40 +55,61 @@ def groups_of(mesh: Mesh, axes: Axes) -> list[list[int]]:
     return [list(group) for _, group in groupby(ranks, lambda rank: mesh.index(others, devices[rank]))]
 
 
-def local_ranges(tensor: Tensor, layout: Layout, geometry: Geometry, device: Coordinates) -> list[range]:
-    return [geometry.mesh.piece(geometry.sizes[f], axes, device) for f, axes in zip(tensor.factors, layout.cuts)]
+class Holdings(NamedTuple):
+    """Each device's piece of a tensor: the range of each factor, their lengths, and the shape that they make."""
+
+    ranges: list[list[range]]
+    lengths: list[list[int]]
+    shapes: list[list[int]]
 
 
-def fold(array: Array, tensor: Tensor) -> Array:
-    """From one numpy dimension a factor to one a dimension."""
-    sizes = iter(array.shape)
-    return array.reshape([prod([next(sizes) for _ in dim]) for dim in tensor.dims])
+@lru_cache(maxsize=4096)
+def holdings(tensor: Tensor, cuts: tuple[Axes, ...], geometry: Geometry) -> Holdings:
+    mesh, sizes = geometry.mesh, [geometry.sizes[factor] for factor in tensor.factors]
+    ranges = [[mesh.piece(size, axes, device) for size, axes in zip(sizes, cuts)] for device in devices_of(mesh)]
+    lengths = [list(map(len, piece)) for piece in ranges]
+    return Holdings(ranges, lengths, [_folded(piece, tensor) for piece in lengths])
 
 
-def _region(tensor: Tensor, layout: Layout, geometry: Geometry, device: Coordinates) -> tuple[Array, ...]:
-    return np.ix_(*(geometry.indices(factor, axes, device) for factor, axes in zip(tensor.factors, layout.cuts)))
+def _folded(lengths: Sequence[int], tensor: Tensor) -> list[int]:
+    """From one length a factor to one a dimension."""
+    sizes = iter(lengths)
+    return [prod([next(sizes) for _ in dim]) for dim in tensor.dims]
+
+
+@lru_cache(maxsize=1024)
+def _regions(tensor: Tensor, cuts: tuple[Axes, ...], geometry: Geometry) -> list[tuple[Array, ...]]:
+    """Where each device's piece lies in the whole, which has one numpy dimension a factor."""
+    return [
+        np.ix_(*(geometry.indices(factor, axes, device) for factor, axes in zip(tensor.factors, cuts)))
+        for device in devices_of(geometry.mesh)
+    ]
 
 
 def scatter(whole: Array, tensor: Tensor, layout: Layout, geometry: Geometry) -> Pieces:
     factored = whole.reshape([geometry.sizes[factor] for factor in tensor.factors])
-    return [fold(np.array(factored[_region(tensor, layout, geometry, d)]), tensor) for d in devices_of(geometry.mesh)]
+    places = zip(_regions(tensor, layout.cuts, geometry), holdings(tensor, layout.cuts, geometry).shapes)
+    return [np.array(factored[region]).reshape(shape) for region, shape in places]
 
 
 def zeros(tensor: Tensor, layout: Layout, geometry: Geometry) -> Pieces:
-    shapes = (list(map(len, local_ranges(tensor, layout, geometry, device))) for device in devices_of(geometry.mesh))
-    return [fold(np.zeros(shape), tensor) for shape in shapes]
+    return [np.zeros(shape) for shape in holdings(tensor, layout.cuts, geometry).shapes]
 
 
 def gather_copies(pieces: Sequence[Array], tensor: Tensor, layout: Layout, geometry: Geometry) -> list[Array]:
     """The whole tensor, once for each copy that the mesh holds of it, so that copies that disagree are seen."""
-    mesh, copies = geometry.mesh, []
-    devices, shape = devices_of(mesh), [geometry.sizes[factor] for factor in tensor.factors]
-    terms = mesh.size(layout.partial)
+    mesh, regions, copies = geometry.mesh, _regions(tensor, layout.cuts, geometry), []
+    shape, terms = [geometry.sizes[factor] for factor in tensor.factors], mesh.size(layout.partial)
     for group in groups_of(mesh, layout.cut_axes + layout.partial):
         whole = np.zeros(shape, dtype=pieces[0].dtype)
         for start in range(0, len(group), terms):
-            region = _region(tensor, layout, geometry, devices[group[start]])
-            piece = REDUCTIONS[layout.partial_op]([pieces[rank] for rank in group[start : start + terms]], axis=0)  # type: ignore[operator]
+            region = regions[group[start]]
+            piece = reduced([pieces[rank] for rank in group[start : start + terms]], layout.partial_op)
             whole[region] = piece.reshape([index.size for index in region])
-        copies.append(fold(whole, tensor))
+        copies.append(whole.reshape(_folded(shape, tensor)))
     return copies
+
+
+def reduced(terms: Pieces, partial_op: str) -> Array:
+    total = np.asarray(reduce(np.maximum if partial_op == "max" else np.add, terms))
+    return np.asarray(total / len(terms)) if partial_op == "mean" else total

@@ -1,5 +1,6 @@
 """One stage's virtual devices: their lasting state, and how they carry out each kind of task."""
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ class Stage:
         self.meter = Meter(len(self.devices))
         self.state: dict[tuple[str, str], Shards] = {}
         self.moved_nbytes = 0.0
+        self.kernel_time_s = 0.0  # of all its devices, which take turns
         self.layer: Layer | None = None
         self.feed: Mapping[Tensor, Array] = {}
         self.moment = Moment()
@@ -103,6 +105,7 @@ class Stage:
     def _call(self, task: Task, inputs: list[Pieces]) -> list[Pieces]:
         call = task.call
         assert call
+        started_s = time.perf_counter()
         if call.ring:
             operands = task.inputs[call.gradient is not None :]
             outputs = run_ring(call, inputs, self.geometry, self.moment, lambda at, x: self.count_sent(operands[at], x))
@@ -114,6 +117,7 @@ class Stage:
             kernel = call.gradient.kernel if call.gradient else OPS[call.node.op].kernel
             results: list[Any] = [kernel(site, *operands) for site, *operands in zip(self._sites[call], *inputs)]
             outputs = [list(x) for x in zip(*results)] if isinstance(results[0], tuple) else [results]
+        self.kernel_time_s += time.perf_counter() - started_s
         if self.observe and not task.recomputed:
             for value, pieces in zip(task.outputs, outputs):
                 self.observe(value, pieces)

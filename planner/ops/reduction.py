@@ -8,6 +8,7 @@ from planner.graph.ir import Array
 from planner.ops.op import Gradient, define
 from planner.ops.site import Site
 from spmd_rules.notation import RULES, axes_of, register_rule
+from spmd_rules.rule import PARTIAL
 
 
 def _axes(site: Site) -> tuple[int, ...]:
@@ -30,8 +31,9 @@ def _sum(site: Site, x: Array) -> Any:
 
 def _mean(site: Site, x: Array) -> Any:
     # Not the local mean: weighted so, the mean over devices is right even if their pieces differ in size.
-    labels = _averaged_labels(site)
-    devices = site.geometry.mesh.size(axis for label in labels for axis in site.cuts.get(label, ()))
+    # The mean of a partial sum stays a sum, over all its axes.
+    labels, summed = _averaged_labels(site), f"{PARTIAL}0" in site.cuts
+    devices = 1 if summed else site.geometry.mesh.size(axis for label in labels for axis in site.cuts.get(label, ()))
     return _sum(site, x) * devices / site.full_count(labels)
 
 

@@ -6,6 +6,7 @@ What is left to check is each task's signature, the borders between blocks, and 
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 from costmodel.pipeline import BACKWARD, FORWARD, WEIGHT, Action, Table
 from planner.ops import OPS
@@ -93,6 +94,12 @@ SIGNATURES: dict[str, Callable[[Task, Mesh], str | None]] = {
 }
 
 
+@lru_cache(maxsize=1 << 14)
+def _signature_fault(task: Task, mesh: Mesh) -> str | None:
+    """Remembered, since a pass leaves most tasks as they were."""
+    return SIGNATURES[task.kind](task, mesh)
+
+
 def verify_block(program: BlockProgram, after: str = "lowering") -> None:
     def fail(task: object, fault: str) -> ProgramError:
         return ProgramError(f"after {after}, in {program.name}: {fault}, at '{task}'")
@@ -108,7 +115,7 @@ def verify_block(program: BlockProgram, after: str = "lowering") -> None:
                 if missing := next((v for v in leaf.inputs if v not in known and not v.slot), None):
                     raise fail(leaf, f"nothing has computed the {missing}")
                 if not leaf.parts:
-                    if fault := SIGNATURES[leaf.kind](leaf, program.mesh):
+                    if fault := _signature_fault(leaf, program.mesh):
                         raise fail(leaf, fault)
                     inside.update(leaf.outputs)
             if task.reuses and task.reuses not in dead:

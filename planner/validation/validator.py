@@ -8,6 +8,7 @@ from cluster_specs.errors import InputError
 from planner.decisions import Decisions
 from planner.executor.data import checked_weights, random_weights
 from planner.executor.limits import TooLargeError, check_fits_here
+from planner.executor.measuring import MeasuringEstimator
 from planner.executor.optimizers import SGD, Adam, AdamW, Optimizer
 from planner.executor.trainer import program_for
 from planner.pricing.buffers import live_nbytes
@@ -16,6 +17,7 @@ from planner.program.program import Program
 from planner.program.streams import ProgramError
 from planner.program.verifier import verify
 from planner.validation.comparison import Comparison, compare
+from planner.validation.layer_times import layer_times
 from planner.validation.miniature import miniature
 
 # Adam's first steps are g / (|g| + eps). With a tiny eps that would magnify the rounding error of gradients near zero.
@@ -32,7 +34,8 @@ class Validation:
     """`passed` is None if the program could not be run; `reason` then says why, as it does for a failure.
 
     All figures are of the program that ran, which is a miniature if `scaled_down`. `peak_bytes` has the measured
-    live bytes of each device, and `peak_bytes_predicted` the memory model's for each stage.
+    live bytes of each device, and `peak_bytes_predicted` the memory model's for each stage. `layer_times` has
+    each layer's measured and predicted seconds in numpy, for one device and micro-batch.
     """
 
     passed: bool | None
@@ -49,7 +52,7 @@ class Validation:
     parameters: int = 0
     peak_bytes: list[list[int]] = field(default_factory=list)
     peak_bytes_predicted: list[int] = field(default_factory=list)
-    layer_times: list[dict[str, Any]] = field(default_factory=list)
+    layer_times: list[dict[str, Any]] = field(default_factory=list, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         finite = self.max_relative_error is None or isfinite(self.max_relative_error)
@@ -98,6 +101,7 @@ def run_validation(plan: Decisions, program: Program, steps: int, scaled_down: b
         parameters=graph.parameter_count(sizes),
         peak_bytes=[[round(nbytes) for nbytes in stage.meter.peak_nbytes] for stage in machine.stages],
         peak_bytes_predicted=[round(nbytes) for nbytes in live_nbytes(program)],
+        layer_times=layer_times(machine, MeasuringEstimator(backend="numpy")),
     )
 
 

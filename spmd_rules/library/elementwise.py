@@ -10,12 +10,11 @@ _COMPARISONS = "equal not_equal less less_equal greater greater_equal logical_an
 
 # op: (number of inputs, traits of its rule)
 _OPS: dict[str, tuple[int, dict[str, Any]]] = {
-    **{op: (1, {}) for op in [*_NONLINEAR.split(), "shift", "power"]},
+    **{op: (1, {}) for op in [*_NONLINEAR.split(), "shift", "power", "dropout"]},
     **{op: (2, {"no_gradient": (0, 1)}) for op in _COMPARISONS.split()},
     "identity": (1, {"linear": ((0,),), "commutes": ("sum", "mean", "max")}),
     "neg": (1, {"linear": ((0,),)}),
     "scale": (1, {"linear": ((0,),)}),
-    "dropout": (1, {"linear": ((0,),)}),  # given a mask that depends only on an element's global index
     "relu": (1, {"linear": ((0,),), "commutes": ("max",)}),
     "add": (2, {"linear": ((0, 1),)}),
     "sub": (2, {"linear": ((0, 1),)}),

@@ -28,12 +28,17 @@ def _fuse_runs(program: BlockProgram, joins: Callable[[list[Task], Task], bool])
     for phase in MICRO_BATCH_PHASES:
         runs: list[tuple[list[Task], list[Value]]] = []
         for task, dead in zip(program.tasks(phase), program.liveness.dead_after[phase]):
-            if not (runs and joins(runs[-1][0], task)):
+            if not (runs and joins(runs[-1][0], task)) or _redefines(runs[-1][0], task):
                 runs.append(([], []))
             runs[-1][0].append(task)
             runs[-1][1].extend(dead)
         changed[phase] = [fused(*run) for run in runs]
     return program.with_tasks(changed)
+
+
+def _redefines(run: list[Task], task: Task) -> bool:
+    """A fused task has one version of each value, so it cannot read one and then compute it again."""
+    return task.recomputed and any(value in part.inputs + part.outputs for part in run for value in task.outputs)
 
 
 def _is_product(run: list[Task]) -> bool:

@@ -1,0 +1,31 @@
+"""The time that each layer's kernels took on the virtual devices, beside an estimator's prediction of it."""
+
+from functools import cache
+from typing import Any
+
+from planner.executor.machine import Machine
+from planner.executor.measuring import Estimator
+from planner.program.tasks import BlockProgram, Phase
+
+_DIRECTIONS = {"forward": (Phase.FORWARD,), "backward": (Phase.BACKWARD, Phase.WEIGHT)}
+
+
+def layer_times(machine: Machine, estimator: Estimator) -> list[dict[str, Any]]:
+    """For one device and one micro-batch of the last step. Recompute counts as backward; collectives do not count."""
+    program = machine.program
+    runs = program.micro_batches * len(machine.stages[0].devices)
+
+    @cache
+    def predicted_s(block: BlockProgram, phase: Phase) -> float:
+        calls = [leaf.call for task in block.tasks(phase) for leaf in task.leaves() if leaf.call]
+        return sum(estimator.op_cost(call, program.geometry).time_s for call in calls)
+
+    rows = []
+    for block, layer, _, _ in (visit for chunk in program.chunks for visit in chunk.visits):
+        if layer:
+            row: dict[str, Any] = {"layer": layer.name}
+            for direction, phases in _DIRECTIONS.items():
+                row[f"{direction}_s"] = sum(machine.layer_time_s[layer, phase] for phase in phases) / runs
+                row[f"{direction}_s_predicted"] = sum(predicted_s(block, phase) for phase in phases)
+            rows.append(row)
+    return rows
