@@ -45,6 +45,7 @@ SOURCES = {
         _text(lambda text: os.path.isdir(text) and (Path(text, "config.json").exists() or not preset_named(text))),
         "huggingface.loading:from_folder",
         ("loss",),
+        "huggingface.loading:folder_weights",
     ),
     "preset": Source(_text(preset_named), "huggingface.loading:from_preset", ("loss",)),
     "file": Source(
@@ -52,6 +53,7 @@ SOURCES = {
         "huggingface.loading:from_file",
         ("loss",),
     ),
+    "hub": Source(_text(_is_hub_id), "huggingface.loading:from_hub", ("loss",)),
 }
 
 

@@ -1,8 +1,9 @@
 """Attention and rotary positions.
 
-Attention's attributes: `causal`, `window` (how far back a query sees), `scale`, `softcap`, `dropout`, `layout`, and
-`flash` (false for a kernel that keeps the probabilities). The kernels accept any subset of the keys, and return each
-row's log-sum-exp, so that ring attention can merge their results.
+Attention's attributes: `causal`, `window` (how far back a query sees), `scale`, `softcap`, `alibi`, `dropout`,
+`layout`, `flash` (false for a kernel that keeps the probabilities) and `sinks` (the fourth input is no mask, but each
+head's score for attending to nothing). The kernels accept any subset of the keys, and return each row's log-sum-exp,
+so that ring attention can merge their results.
 """
 
 from collections.abc import Sequence
@@ -42,14 +43,28 @@ def _scores(site: Site, q: Array, k: Array, mask: Sequence[Array]) -> tuple[Arra
     if cap := site.attrs.get("softcap"):
         scores = cap * np.tanh(scores / cap)
         slope = slope * (1 - (scores / cap) ** 2)
-    if mask:
+    if mask and not site.attrs.get("sinks"):
         scores = scores + mask[0]
     distance = site.index(site.node.labels("s"))[:, None] - site.index(site.node.labels("t"))
+    if site.attrs.get("alibi"):
+        scores = scores - _alibi_slopes(site)[:, None, None] * distance
     if site.attrs.get("causal"):
         scores = np.where(distance >= 0, scores, _HIDDEN)
     if window := site.attr("window"):
         scores = np.where(np.abs(distance) < window, scores, _HIDDEN)
     return scores, slope
+
+
+def _alibi_slopes(site: Site) -> Any:
+    """A geometric series over a power of two of the heads. Further heads take slopes halfway between those."""
+    labels = site.node.labels("kv") + site.node.labels("g")
+    heads, series = site.index(labels), 1 << site.full_count(labels).bit_length() - 1
+    return 2.0 ** (-8 / series * np.where(heads < series, heads + 1, heads - series + 0.5))
+
+
+def _sink_scores(site: Site, fourth: Sequence[Array]) -> Any:
+    """A sink goes with the first key, so that it counts once however the keys are divided."""
+    return fourth[0] if site.attrs.get("sinks") and 0 in site.index(site.node.labels("t")) else -np.inf
 
 
 def _kept(site: Site, shape: tuple[int, ...]) -> Any:
@@ -61,9 +76,10 @@ def _kept(site: Site, shape: tuple[int, ...]) -> Any:
 
 def _attention(site: Site, q: Array, k: Array, v: Array, *mask: Array) -> tuple[Array, ...]:
     scores, _ = _scores(site, q, k, mask)
-    largest = scores.max(-1, keepdims=True)
+    sinks = _sink_scores(site, mask)
+    largest = np.maximum(scores.max(-1, keepdims=True), sinks)
     weights = np.exp(scores - largest)
-    total = weights.sum(-1, keepdims=True)
+    total = weights.sum(-1, keepdims=True) + np.exp(sinks - largest)
     weights /= total
     kept = _kept(site, scores.shape)
     result = _heads_first(site, (weights * kept) @ _per_query_head(site, v))
@@ -79,7 +95,10 @@ def _attention_gradient(site: Site, dy: Array, q: Array, k: Array, v: Array, *sa
     scores, slope = _scores(site, q, k, saved[:masks])
     weights, kept, dy = np.exp(scores - log_total[..., None]), _kept(site, scores.shape), _heads_first(site, dy)
     d_weights = dy @ _per_query_head(site, v).swapaxes(2, 3) * kept
-    d_scores = weights * (d_weights - (dy * _heads_first(site, y)).sum(-1, keepdims=True))
+    expected = (dy * _heads_first(site, y)).sum(-1, keepdims=True)
+    d_fourth = d_scores = weights * (d_weights - expected)
+    if site.attrs.get("sinks"):
+        d_fourth = -np.exp(_sink_scores(site, saved) - log_total[..., None]) * expected
 
     def per_key_head(x: Array) -> Array:
         return _heads_first(site, x.reshape(x.shape[0], -1, site.size("g"), *x.shape[2:]).sum(2))
@@ -87,7 +106,7 @@ def _attention_gradient(site: Site, dy: Array, q: Array, k: Array, v: Array, *sa
     dq = _heads_first(site, (d_scores * slope) @ _per_query_head(site, k))
     dk = per_key_head((d_scores * slope).swapaxes(2, 3) @ _heads_first(site, q))
     dv = per_key_head((weights * kept).swapaxes(2, 3) @ dy)
-    return dq, dk, dv, *(sum_to(d_scores, shape) for shape in site.input_shapes[3:])
+    return dq, dk, dv, *(sum_to(d_fourth, shape) for shape in site.input_shapes[3:])
 
 
 def merge_attention(site: Site, a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
@@ -173,20 +192,42 @@ define(
 
 
 @rule_of("rotary")
-def _rotary_rule(shapes: list[Shape], frequencies: Any, gain: float = 1.0, interleaved: bool = False) -> Rule:
-    """x as [batch, seq, heads, d]. Its first 2 * len(frequencies) features turn, in halves or `interleaved` pairs."""
+def _rotary_rule(
+    shapes: list[Shape],
+    frequencies: Any,
+    gain: Any = 1.0,
+    interleaved: bool = False,
+    start: int = 0,
+    short_length: Any = None,
+    long_frequencies: Any = None,
+    stretch: Any = None,
+) -> Rule:
+    """x as [batch, seq, heads, d]. From `start`, 2 * len(frequencies) features turn, in halves or `interleaved` pairs.
+
+    A sequence longer than `short_length` takes the `long_frequencies`, or has them slowed by dynamic NTK's `stretch`.
+    """
     lists = frequencies["by_repeat"] if isinstance(frequencies, dict) else [frequencies]
-    if any(2 * len(one) > shapes[0][-1] for one in lists):
+    if any(start + 2 * len(one) > shapes[0][-1] for one in lists):
         raise ShardingError(f"a head of {shapes[0][-1]} features has room for half as many frequencies")
     return declare("b s h d -> b s h d", shapes, whole="d", fixed="d", linear=((0,),))
 
 
+def _frequencies(site: Site) -> Any:
+    short, length = site.attr("short_length"), site.full_count(site.node.labels("s"))
+    if not short or length <= short:
+        return np.array(site.attr("frequencies"))
+    frequencies = np.array(site.attr("long_frequencies") or site.attr("frequencies"))
+    return frequencies / (1 + (site.attr("stretch") or 0) * (length / short - 1)) ** np.linspace(0, 1, len(frequencies))
+
+
 def _turn(site: Site, x: Array, direction: int) -> Array:
-    angles = direction * site.index(site.node.labels("s"))[:, None, None] * np.array(site.attr("frequencies"))
+    angles = direction * site.index(site.node.labels("s"))[:, None, None] * _frequencies(site)
     cos, sin, n = np.cos(angles) * site.attr("gain", 1.0), np.sin(angles) * site.attr("gain", 1.0), angles.shape[-1]
     pairs = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if site.attrs.get("interleaved") else (slice(n), slice(n, 2 * n))
-    a, b, y = x[..., pairs[0]], x[..., pairs[1]], x.copy()
-    y[..., pairs[0]], y[..., pairs[1]] = a * cos - b * sin, b * cos + a * sin
+    y = x.copy()
+    turning = y[..., site.attrs.get("start", 0) :]
+    a, b = turning[..., pairs[0]], turning[..., pairs[1]]
+    turning[..., pairs[0]], turning[..., pairs[1]] = a * cos - b * sin, b * cos + a * sin
     return y
 
 

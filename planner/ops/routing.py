@@ -17,13 +17,20 @@ from spmd_rules.rule import Rule
 
 
 @rule_of("top_k_mask")
-def _top_k_rule(shapes: list[Shape], k: int) -> Rule:
-    """True at the k largest of the last dimension."""
+def _top_k_rule(shapes: list[Shape], k: int, groups: int = 1, top_groups: int = 1) -> Rule:
+    """True at the k largest of the last dimension, among the `top_groups` whose two largest have the highest sum."""
     return declare("... e -> ... e", shapes, whole="e", fixed="e")
 
 
+def _largest(scores: Array, k: int) -> Any:
+    return np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1) < k
+
+
 def _top_k_mask(site: Site, scores: Array) -> Any:
-    return np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1) < site.attrs["k"]
+    groups = site.attrs.get("groups", 1)
+    grouped = scores.reshape(*scores.shape[:-1], groups, scores.shape[-1] // groups)
+    eligible = _largest(np.sort(grouped)[..., -2:].sum(-1), site.attrs.get("top_groups", 1))
+    return _largest(np.where(eligible[..., None], grouped, -np.inf).reshape(scores.shape), site.attrs["k"])
 
 
 define("top_k_mask", _top_k_mask, [], dtype=lambda *_: "bool")

@@ -1,43 +1,101 @@
 """From a config, wherever it is kept, to a graph."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from cluster_specs.errors import InputError, did_you_mean
+from cluster_specs.errors import InputError, did_you_mean, quoted, warn
 from cluster_specs.files import read_json
 from planner.graph.ir import Graph
-from planner.models.decoder import build_decoder, gpt_like, llama_like
+from planner.models.decoder import build_decoder
+from planner.models.fingerprints import fingerprint
+from planner.models.huggingface.checkpoint import Checkpoint, weight_files
+from planner.models.huggingface.families import FAMILIES
 from planner.models.huggingface.presets import preset_named, presets
+from planner.models.huggingface.reading import read_decoder
+
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")
+_LEFT_OUT = {
+    "num_nextn_predict_layers": "the layers that predict further tokens are left out",
+    "quantization_config": "the weights are planned unquantised, in the job's precision",
+}
 
 
 def from_preset(text: str, loss: str | None = None) -> Graph:
     name = preset_named(text) or text
-    return from_config(presets()[name], loss, name)
-
-
-def from_folder(folder: str, loss: str | None = None) -> Graph:
-    return from_config(read_json(Path(folder, "config.json")), loss, Path(folder).resolve().name)
+    return from_config(presets()[name], loss, name, name)
 
 
 def from_file(path: str, loss: str | None = None) -> Graph:
-    return from_config(read_json(path), loss, Path(path).stem)
+    file = Path(path).absolute()
+    return from_config(read_json(path), loss, file.parent.name if file.name == "config.json" else file.stem, path)
 
 
-def from_config(config: Mapping[str, Any], loss: str | None = None, name: str = "model") -> Graph:
-    get = config.get
-    if get("model_type") == "llama":
-        heads = get("num_attention_heads", 32)
-        sizes = get("num_hidden_layers", 32), get("hidden_size", 4096), get("intermediate_size", 11008), heads
-        more = get("num_key_value_heads", heads), get("vocab_size", 32000), get("max_position_embeddings", 2048)
-        traits = {"norm_eps": get("rms_norm_eps", 1e-6), "tied_embeddings": get("tie_word_embeddings", False)}
-        return build_decoder(name, llama_like(*sizes, *more, **traits))
-    if get("model_type") == "gpt2":
-        hidden, heads = get("n_embd", 768), get("n_head", 12)
-        sizes = get("n_layer", 12), hidden, get("n_inner") or 4 * hidden, heads
-        keys = {"embedding": "embd", "attention": "attn", "residual": "resid"}
-        traits = {f"{ours}_dropout": get(f"{theirs}_pdrop", 0.1) for ours, theirs in keys.items()}
-        return build_decoder(
-            name, gpt_like(*sizes, heads, get("vocab_size", 50257), get("n_positions", 1024), **traits)
-        )
-    raise InputError(f"{name}: model_type is not known.{did_you_mean(str(get('model_type')), ['llama', 'gpt2'])}")
+def from_folder(path: str, loss: str | None = None) -> Graph:
+    graph, folder = from_file(str(Path(path, "config.json")), loss), Path(path).resolve()
+    files = weight_files(folder)
+    return _with_weights(graph, str(folder), fingerprint(files)) if files else graph
+
+
+@lru_cache(maxsize=16)
+def _with_weights(graph: Graph, folder: str, digest: str) -> Graph:
+    origin = {**graph.origin, "kind": "folder", "path": folder, "hash": digest}
+    return replace(graph, weights=folder_weights(origin), origin=origin)
+
+
+def folder_weights(origin: Mapping[str, Any]) -> Checkpoint:
+    return Checkpoint(Path(str(origin.get("path"))), str(origin.get("hash")))
+
+
+def from_hub(repository: str, loss: str | None = None) -> Graph:
+    """Only config.json is fetched."""
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise InputError(f"{repository}: no such file. If it is a hub id: pip install huggingface_hub") from None
+    try:
+        path = hf_hub_download(repository, "config.json")
+    except Exception as error:  # the client's errors share no base class
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{repository}: no such file, and the Hugging Face hub gave no config.json for it ({cause}). "
+            "Check the name, log in if the model is gated, or give the config's path."
+        ) from None
+    return from_config(read_json(path), loss, repository, repository)
+
+
+def from_config(config: Mapping[str, Any], loss: str | None = None, name: str = "", source: str = "config") -> Graph:
+    if not isinstance(config.get("model_type"), str):
+        raise InputError(f"{source}: model_type is missing. Is this a Hugging Face config.json?")
+    name = name or config["model_type"]
+    text = _text_config(config)
+    if text is None:
+        return _other_model(config, loss, name, source)
+    spec = read_decoder(text, source)
+    if text is not config:
+        warn(f"{source}: only the text model is planned, as its text_config describes it.")
+    for key, what in _LEFT_OUT.items():
+        if config.get(key):
+            warn(f"{source}: {key}: {what}.")
+    return build_decoder(name, spec, loss)
+
+
+def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The config of the language model, if it is one of the families."""
+    if isinstance(nested := config.get("text_config"), Mapping):
+        inherited = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        text = {"model_type": f"{config['model_type']}_text", **inherited, **nested}
+        return text if str(text["model_type"]) in FAMILIES else None
+    classes = config.get("architectures")
+    other_head = isinstance(classes, list) and classes and not str(classes[0]).endswith(_LANGUAGE_MODELS)
+    return config if config["model_type"] in FAMILIES and not other_head else None
+
+
+def _other_model(config: Mapping[str, Any], loss: str | None, name: str, source: str) -> Graph:
+    """A model that the table of families does not describe."""
+    kind = config["model_type"]
+    if kind in FAMILIES:
+        raise InputError(f"{source}: architectures: only the causal language model of {kind} is supported.")
+    raise InputError(f"{source}: the model_type {quoted(kind)} is not supported.{did_you_mean(kind, FAMILIES)}")

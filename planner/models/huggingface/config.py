@@ -1,0 +1,105 @@
+"""The keys of a config.json that shape a decoder, in all their spellings, with their limits."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+
+MAX_LAYERS = 2048
+MAX_WIDTH = 1_000_000  # also of the vocabulary
+MAX_COUNT = 4096  # of heads, of a head's features and of experts
+MAX_POSITIONS = 2**27
+
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH, strict=True)]
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT, strict=True)]
+Length = Annotated[int, Field(ge=1, le=MAX_POSITIONS, strict=True)]
+Index = Annotated[int, Field(ge=0, le=MAX_COUNT, strict=True)]
+Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def _spelt(*keys: str, default: Any = None, **limits: Any) -> Any:
+    return Field(default, validation_alias=AliasChoices(*keys), **limits)
+
+
+class Config(BaseModel):
+    """A default here is what holds in a family that has no such key. The families' own defaults are in their table."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+    layers: int = _spelt("num_hidden_layers", "n_layer", ge=1, le=MAX_LAYERS, strict=True)
+    hidden: Width = _spelt("hidden_size", "n_embd", "n_embed")
+    ffn_hidden: Width | None = _spelt("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+    heads: Count = _spelt("num_attention_heads", "n_head")
+    kv_heads: Count | None = _spelt("num_key_value_heads", "num_kv_heads")
+    head_dim: Count | None = None
+    vocab_size: Width = Field(ge=2)
+    max_positions: Length = _spelt("max_position_embeddings", "n_positions", default=2048)
+    tie_word_embeddings: bool
+    pad_token_id: int | None = None
+    activation: str = _spelt("hidden_act", "hidden_activation", "activation_function", "activation", default="gelu_new")
+    norm_eps: Positive = _spelt("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", default=1e-5)
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    bias: bool = _spelt("bias", "enable_bias", default=False)
+    parallel: bool = _spelt("use_parallel_residual", "parallel_attn", default=False)
+    embd_pdrop: Rate = 0.0
+    attention_dropout: Rate | None = _spelt("attention_dropout", "attn_pdrop")
+    residual_dropout: Rate = _spelt("resid_pdrop", "hidden_dropout", "dropout", default=0.0)
+
+    rope_theta: Positive | None = _spelt("rope_theta", "rotary_emb_base")
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_local_base_freq: Positive | None = None
+    rope_interleave: bool = False
+    partial_rotary_factor: Positive = _spelt("partial_rotary_factor", "rotary_pct", default=1.0, le=1)
+    original_max_position_embeddings: Length | None = None
+
+    sliding_window: Length | None = None
+    use_sliding_window: bool = True
+    max_window_layers: Index = 0
+    sliding_window_pattern: Count | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    query_pre_attn_scalar: Positive | None = None
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    attn_logit_softcapping: Positive | None = None
+    final_logit_softcapping: Positive | None = None
+
+    experts: Count | None = _spelt("num_local_experts", "num_experts", "n_routed_experts")
+    num_experts_per_tok: Count = 1
+    moe_intermediate_size: Width | None = None
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Positive = 1.0
+    n_shared_experts: Index = 0
+    first_k_dense_replace: Index = 0
+    n_group: Count = 1
+    topk_group: Count = 1
+    swiglu_limit: Positive = 7.0
+    swiglu_alpha: Positive = 1.702
+
+    q_lora_rank: Width | None = None
+    kv_lora_rank: Width = 1
+    qk_nope_head_dim: Count = 1
+    qk_rope_head_dim: Count | None = None
+    v_head_dim: Count = 1
+
+    word_embed_proj_dim: Width | None = None
+    multi_query: bool = False
+    new_decoder_architecture: bool = False
+    num_ln_in_parallel_attn: Literal[1, 2] | None = None
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden // self.heads

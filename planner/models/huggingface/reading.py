@@ -1,0 +1,113 @@
+"""From a family's config to a `Decoder`."""
+
+import json
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from cluster_specs.errors import InputError, did_you_mean, quoted
+from cluster_specs.files import check
+from planner.models.decoder.spec import Decoder, Experts
+from planner.models.huggingface.config import ACTIVATIONS, Config
+from planner.models.huggingface.families import FAMILIES, SYNONYMS, Family
+from planner.models.huggingface.rope import rope_of
+
+_KNOWN_KEYS = {key for family in FAMILIES.values() for key in family.defaults}
+_MISSPELLING_LIKENESS = 0.9
+
+
+def read_decoder(given: Mapping[str, Any], source: str) -> Decoder:
+    """Like transformers, it passes over keys that the family does not read, unless they look misspelt."""
+    family = FAMILIES[given["model_type"]]
+    keys = {key: SYNONYMS[key] if SYNONYMS.get(key, "") in given else key for key in family.defaults}
+    values = {spelt: given.get(spelt, family.defaults[key]) for key, spelt in keys.items()}
+    config = check(Config, values, source)
+    try:
+        _refuse_misspellings(given, [key for key in values if key not in given])
+        for key, only in family.only.items():
+            if given.get(key) not in (None, only):
+                raise InputError(f"{key}: only {json.dumps(only)} is supported, not {quoted(given[key])}.")
+        return _decoder(config, family)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def _refuse_misspellings(given: Mapping[str, Any], absent: list[str]) -> None:
+    for key in given:
+        if key not in _KNOWN_KEYS and (meant := get_close_matches(str(key)[:60], absent, 1, _MISSPELLING_LIKENESS)):
+            raise InputError(f"unknown key {quoted(key)}. Did you mean '{meant[0]}'? If not, give that key too.")
+
+
+def _decoder(config: Config, family: Family) -> Decoder:
+    if config.activation not in ACTIVATIONS:
+        hint = did_you_mean(config.activation, ACTIVATIONS)
+        raise InputError(f"the activation {quoted(config.activation)} is not supported.{hint}")
+    if config.hidden % config.heads and not (config.head_dim or config.qk_rope_head_dim):
+        raise InputError(f"the hidden size {config.hidden} does not divide into {config.heads} attention heads.")
+    ffn_hidden, padding = config.ffn_hidden or 4 * config.hidden, config.pad_token_id
+    fields: dict[str, Any] = {
+        "layers": config.layers,
+        "hidden": config.hidden,
+        "ffn_hidden": ffn_hidden,
+        "heads": config.heads,
+        "kv_heads": config.kv_heads or config.heads,
+        "head_size": config.head_size,
+        "vocab": config.vocab_size,
+        "max_positions": config.max_positions,
+        "tied_embeddings": config.tie_word_embeddings,
+        "padding_idx": padding if padding is not None and abs(padding) < config.vocab_size else None,
+        "rope": rope_of(config) if "rope_parameters" in family.defaults else None,
+        "local_rope": rope_of(config, local=True) if config.rope_local_base_freq else None,
+        "norm_eps": config.norm_eps,
+        "parallel": config.parallel,
+        "qkv_bias": config.attention_bias,
+        "attention_out_bias": config.attention_bias,
+        "windows": _windows(config),
+        "attention_scales": _attention_scales(config),
+        "attention_softcap": config.attn_logit_softcapping,
+        "activation": ACTIVATIONS[config.activation],
+        "mlp_bias": config.mlp_bias,
+        "experts": _experts(config, family, config.moe_intermediate_size or ffn_hidden),
+        "logit_softcap": config.final_logit_softcapping,
+        "embedding_dropout": config.embd_pdrop,
+        "attention_dropout": config.attention_dropout or 0.0,
+        "residual_dropout": config.residual_dropout,
+    }
+    return Decoder(**fields | family.traits(config))
+
+
+def _windows(config: Config) -> tuple[int | None, ...]:
+    window, period = config.sliding_window if config.use_sliding_window else None, config.sliding_window_pattern
+    if config.layer_types is None:
+        slides = [
+            i >= config.max_window_layers and not (period and (i + 1) % period == 0) for i in range(config.layers)
+        ]
+    elif len(config.layer_types) == config.layers:
+        slides = [kind == "sliding_attention" for kind in config.layer_types]
+    else:
+        raise InputError(f"layer_types: has {len(config.layer_types)} entries for {config.layers} layers.")
+    return tuple(window if sliding else None for sliding in slides)
+
+
+def _attention_scales(config: Config) -> tuple[float, ...]:
+    scale = (config.query_pre_attn_scalar or config.head_size or 1) ** -0.5 if config.scale_attn_weights else 1.0
+    if config.scale_attn_by_inverse_layer_idx:
+        return tuple(scale / (i + 1) for i in range(config.layers))
+    return (scale,) * config.layers if config.query_pre_attn_scalar or not config.scale_attn_weights else ()
+
+
+def _experts(config: Config, family: Family, width: int) -> Experts | None:
+    if config.experts is None:
+        return None
+    return Experts(
+        count=config.experts,
+        per_token=config.num_experts_per_tok,
+        width=width,
+        shared_width=config.n_shared_experts * width,
+        dense_layers=config.first_k_dense_replace,
+        normalised=config.norm_topk_prob,
+        gain=config.routed_scaling_factor,
+        groups=config.n_group,
+        top_groups=config.topk_group,
+        **family.routing(config),
+    )
