@@ -13,9 +13,13 @@ from typing import Annotated
 import typer
 
 from planner.cli.commands.cluster import cluster
+from planner.cli.commands.compare import compare
 from planner.cli.commands.estimate import estimate
 from planner.cli.commands.inspect import inspect
 from planner.cli.commands.plan import plan
+from planner.cli.commands.report import report
+from planner.cli.commands.schema import schema
+from planner.cli.commands.sweep import sweep
 from planner.cli.commands.validate import validate
 from planner.cli.output import Status, complain
 from planner.search.errors import NoPlanFitsError
@@ -25,6 +29,10 @@ COMMANDS: list[Callable[..., None]] = [
     estimate,
     inspect,
     validate,
+    report,
+    compare,
+    sweep,
+    schema,
 ]
 _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
 

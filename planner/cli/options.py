@@ -24,6 +24,11 @@ Cluster = Annotated[str, Option("--cluster", metavar="CLUSTER", help=CLUSTER_HEL
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Output = Annotated[str, Option("--output", "-o", metavar="FILE", help="Where to write it.")]
 PlanOutput = Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Save the plan as JSON.")]
+_FORMATS = "by its ending: .html, .md, .csv, .trace.json or .json. May be repeated."
+Reports = Annotated[list[str] | None, Option("--report", metavar="FILE", help=f"Write a report, {_FORMATS}")]
+ReportOutputs = Annotated[list[str] | None, Option("--output", "-o", metavar="FILE", help=f"Write it, {_FORMATS}")]
+Tokens = Annotated[str | None, Option("--tokens", metavar="N", help="Tokens to train on, for the days: 300B, 15T.")]
+Price = Annotated[str | None, Option("--price", metavar="P", help="Of one GPU for one hour, for the cost: 2.50.")]
 
 
 def _flag(metavar: str, text: str, *names: str) -> Any:

@@ -1,27 +1,98 @@
-"""The one set of figures that every format shows."""
+"""The one set of figures that every format shows. The dear ones are worked out when they are first asked for."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from planner.plans.plan import Plan
+from planner.pricing.estimates import GIB
+from planner.report.alternatives import Alternative, PassSaving, alternatives, pass_savings
+from planner.report.budget import Budget, Training
+from planner.report.particulars import layer_count, particulars, recomputed_count, stage_chunks
+from planner.report.why import why
 from planner.validation.validator import Validation
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One of a stage's devices, at its peak."""
+
+    stage: int
+    layers: int
+    recomputed_layers: int
+    memory_by_kind_gib: dict[str, float]
+    peak_memory_gib: float
+    memory_limit_gib: float
 
 
 @dataclass(frozen=True)
 class Report:
     plan: Plan
     validation: Validation | None = None
+    budget: Budget = field(default_factory=Budget)
 
-    def to_dict(self) -> dict[str, Any]:
+    @cached_property
+    def training(self) -> Training | None:
+        return self.budget.training(self.plan)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        plan, stages = self.plan, []
+        for index, (chunks, memory) in enumerate(zip(stage_chunks(plan), plan.estimate._simulation.stages)):
+            nbytes = memory.nbytes | {"overhead": memory.required_nbytes - memory.allocated_nbytes}
+            by_kind = {kind: size / GIB for kind, size in nbytes.items()}
+            counts = layer_count(plan, chunks), recomputed_count(plan, chunks)
+            stages.append(Stage(index, *counts, by_kind, memory.required_nbytes / GIB, memory.limit_nbytes / GIB))
+        return stages
+
+    @cached_property
+    def fullest_stage(self) -> Stage:
+        return max(self.stages, key=lambda stage: stage.peak_memory_gib - stage.memory_limit_gib)
+
+    @cached_property
+    def best_standard(self) -> Plan | None:
+        """The best plan that `estimate` could have made, if the search found a better one."""
+        if not self.plan.runners_up or self.plan.is_standard:
+            return None
+        return next((other for other in self.plan.runners_up if other.is_standard), None)
+
+    @cached_property
+    def alternatives(self) -> list[Alternative]:
+        """Fastest first, and those that fit before those that do not."""
+        found = alternatives(self.plan)
+        return sorted(found, key=lambda each: (not each.plan.estimate.fits, each.plan.estimate.step_time_s))
+
+    @cached_property
+    def passes(self) -> list[PassSaving]:
+        return pass_savings(self.plan)
+
+    @cached_property
+    def why(self) -> list[str]:
+        return why(self.plan, self.alternatives)
+
+    def to_dict(self, in_full: bool = False) -> dict[str, Any]:
+        """`in_full` adds what needs the plan to be priced again."""
         plan = self.plan
-        return {
+        figures = {
             "model": {"name": plan.graph.name, "parameters": plan.graph.parameter_count()},
             "cluster": plan.cluster.summary(),
             "job": asdict(plan.job) | {"passes": dict(plan.job.passes)},
             **headline(plan),
+            "stages": [asdict(stage) for stage in self.stages],
+            "training": self.training and asdict(self.training),
             "search": plan.search and asdict(plan.search),
             "validation": self.validation and self.validation.to_dict(),
             "runners_up": [headline(other) for other in plan.runners_up],
+            "best_standard": self.best_standard and headline(self.best_standard),
+        }
+        if not in_full:
+            return figures
+        return figures | {
+            "particulars": particulars(plan),
+            "why": self.why,
+            "alternatives": [{"change": each.change, **headline(each.plan)} for each in self.alternatives],
+            "passes": [saving._asdict() for saving in self.passes],
+            "ops": [asdict(row) for row in plan.ops()],
         }
 
 

@@ -6,16 +6,11 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from planner.graph.analysis import forward_matmul_flops, unsupported_ops
-from planner.graph.ir import INDEX, Graph
+from planner.graph.ir import Graph
 from planner.job import Job, Request, settle_seq_len
 from planner.plans.checks import check_positions
 from planner.report import wording
 from planner.report.tables import Table, facts
-
-
-def pattern(name: str) -> str:
-    """A name that stands for all the repeats of a block, as `--pin` takes it."""
-    return name.replace(INDEX, "*")
 
 
 def model_figures(graph: Graph, request: Request, with_tensors: bool) -> dict[str, Any]:
@@ -31,7 +26,7 @@ def model_figures(graph: Graph, request: Request, with_tensors: bool) -> dict[st
         "unsupported_ops": list(unsupported_ops(graph)),
         "blocks": [
             {
-                "name": pattern(block.name),
+                "name": wording.pattern(block.name),
                 "repeats": len(labels),
                 "parameters": sum(t.elements(sizes) for t in block.parameters if graph.home[t] is block),
                 "ops": dict(Counter(node.op for node in block.nodes).most_common()),
@@ -39,7 +34,9 @@ def model_figures(graph: Graph, request: Request, with_tensors: bool) -> dict[st
             for block, labels in graph.blocks
         ],
     }
-    tensors = [{"name": pattern(t.name), "kind": t.kind, "shape": t.shape(sizes)} for t in graph.tensors.values()]
+    tensors = [
+        {"name": wording.pattern(t.name), "kind": t.kind, "shape": t.shape(sizes)} for t in graph.tensors.values()
+    ]
     return figures | ({"tensors": tensors} if with_tensors else {})
 
 

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from planner.report.wording import printable
 
-_FIGURE = re.compile(r"([-+$]?\d[\d,.e+-]*( ?[\w%/]+)?|same|)")
+_FIGURE = re.compile(r"([-+]?[$€£¥₹]?\d[\d,.e+-]*([%MBT]| [a-zA-Z/]+)?|same|)")
 
 
 class Table(NamedTuple):

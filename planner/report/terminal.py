@@ -1,29 +1,59 @@
 """A report as one screen."""
 
-from rich.console import Group
+from collections.abc import Mapping
 
-from planner.report import wording
-from planner.report.cluster_summary import cluster_line
+from rich import table
+from rich.columns import Columns
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from planner.report import sections, wording
 from planner.report.figures import Report
 from planner.report.tables import facts
-from planner.validation.validator import Validation
+
+_BAR_WIDTH = 12
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(wording.printable(text), style)
 
 
 def plan_screen(report: Report) -> Group:
     plan, estimate = report.plan, report.plan.estimate
-    lines = {
-        "Model": f"{plan.graph.name} on {cluster_line(plan.cluster)}",
-        "Job": wording.batch(plan.job.global_batch, plan.job.seq_len),
-        "Defaults": ", ".join(f"{key} {getattr(plan.job, key)}" for key in plan.job.defaulted),
-        "Layout": str(plan.layout),
-        "Predicted": f"{wording.seconds(estimate.step_time_s)} a step, {wording.number(estimate.tokens_per_s)} "
-        f"tokens/s, {wording.share(estimate.mfu)} MFU",
-        "Memory": f"{wording.gib(estimate.peak_memory_gib)} of {wording.gib(estimate.memory_limit_gib)}"
-        + ": does not fit" * (not estimate.fits),
-    }
-    return Group(facts(lines), *([validation_screen(report.validation)] if report.validation else []))
+    answer = table.Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    answer.add_row(_line(str(plan.layout), "bold cyan"))
+    answer.add_row(Text.assemble("Predicted: ", (sections.speed_line(plan), "bold")))
+    answer.add_row(_line(wording.capitalized(sections.memory_line(plan)), "green" if estimate.fits else "bold red"))
+    if training := sections.training_line(report):
+        answer.add_row(_line(training))
+    where = f" (stage {report.fullest_stage.stage})" * (plan.layout.pp > 1)
+    time = {wording.CAUSES[cause]: (wording.seconds(s), s) for cause, s in sections.causes(plan).items()}
+    memory = {wording.KINDS[kind]: (wording.gib(size), size) for kind, size in estimate.memory_by_kind_gib.items()}
+    bars = _bars("Time of a step", time, "cyan"), _bars(f"Memory of a device{where}", memory, "magenta")
+    job = sections.job_line(plan), sections.defaults_line(plan)
+    paragraphs: list[list[RenderableType]] = [
+        [_line(sections.title(plan), "bold"), *(_line(text) for text in job if text)],
+        [answer],
+        [Columns(bars, padding=(0, 4))],
+        [Text("Why", "bold"), *(_line(sentence) for sentence in report.why)],
+    ]
+    if gain := sections.gain_line(report):
+        differences = sections.standard_table(report)
+        paragraphs.append([_line(gain), differences] if differences.rows else [_line(gain)])
+    if plan.runners_up:
+        paragraphs.append([sections.runners_up_table(plan)])
+    if evidence := sections.evidence(report):
+        paragraphs.append([facts(evidence)])
+    return Group(*[part for paragraph in paragraphs for part in ("", *paragraph)][1:])
 
 
-def validation_screen(validation: Validation) -> Group:
-    verdict = {True: "passed", False: "FAILED", None: "could not run"}[validation.passed]
-    return Group(facts({"Validation": f"{verdict}: {validation.reason}" if validation.reason else verdict}))
+def _bars(title: str, parts: Mapping[str, tuple[str, float]], colour: str) -> table.Table:
+    """`parts` has each label's figure, as text and as a number."""
+    grid = table.Table("", "", "", "", box=None, show_header=False, pad_edge=False, padding=(0, 0, 0, 1))
+    grid.title, grid.title_justify = Text(title, "bold"), "left"
+    grid.columns[1].justify = grid.columns[2].justify = "right"
+    whole = sum(value for _, value in parts.values())
+    for label, (text, value) in parts.items():
+        bar = "■" * round(_BAR_WIDTH * value / whole)
+        grid.add_row(label, text, f"{value / whole:.0%}", Text(bar, colour))
+    return grid

@@ -1,6 +1,7 @@
 """Figures as people read them."""
 
 import re
+from collections.abc import Callable
 from math import floor, log10
 
 CAUSES = {
@@ -16,6 +17,14 @@ CAUSES = {
 }
 """Traffic counts only where no compute hides it."""
 
+KINDS = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "activations": "activations",
+    "overhead": "overhead",
+}
+
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -25,9 +34,9 @@ def printable(text: str) -> str:
 
 
 def number(value: float) -> str:
-    """Three significant digits, or the whole part if that is longer."""
+    """Three significant digits: a prediction has no more."""
     rounded = float(f"{value:.3g}")
-    return f"{value:,.{max(0, 2 - floor(log10(abs(rounded))))}f}" if value else "0"
+    return f"{rounded:,.{max(0, 2 - floor(log10(abs(rounded))))}f}" if value else "0"
 
 
 def _scaled(value: float, units: dict[str, float]) -> str:
@@ -41,11 +50,11 @@ def seconds(time_s: float) -> str:
 
 
 def days(count: float) -> str:
-    return _scaled(count, {" days": 2, " hours": 1 / 24, " minutes": 1 / 1440} | {" days": 1})
+    return _scaled(count, {" days": 1, " hours": 1 / 24, " minutes": 1 / 1440})
 
 
 def size(nbytes: float) -> str:
-    if nbytes < 2**10:
+    if abs(nbytes) < 2**10:
         return f"{nbytes:.0f} B"
     return _scaled(nbytes, {" TiB": 2**40, " GiB": 2**30, " MiB": 2**20, " KiB": 2**10})
 
@@ -55,8 +64,10 @@ def gib(size_gib: float) -> str:
 
 
 def amount(count: float) -> str:
-    """Of parameters or tokens: 8.03B."""
-    return _scaled(count, {"T": 1e12, "B": 1e9, "M": 1e6}) if count >= 1e6 else f"{count:,.0f}"
+    """8.03B, or 59,200."""
+    if count < 1000 and count == round(count):
+        return f"{count:.0f}"
+    return _scaled(count, {"T": 1e12, "B": 1e9, "M": 1e6}) if count >= 999_500 else number(count)
 
 
 def flops(count: float) -> str:
@@ -73,6 +84,10 @@ def change(new: float, old: float) -> str:
     return f"{ratio:+.{0 if abs(ratio) >= 0.0995 else 1}%}" if abs(ratio) >= 0.0005 else "same"
 
 
+def signed(value: float, show: Callable[[float], str]) -> str:
+    return "-+"[value > 0] + show(abs(value))
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
@@ -83,3 +98,12 @@ def shape(sizes: tuple[int, ...] | list[int]) -> str:
 
 def batch(samples: int, seq_len: int | None) -> str:
     return f"{counted(samples, 'sequence')} of {seq_len:,} tokens" if seq_len else counted(samples, "sample")
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def pattern(name: str) -> str:
+    """A name that stands for all the repeats of a block, as `--pin` takes it."""
+    return name.replace("{i}", "*")

@@ -1,29 +1,39 @@
 from typing import Any
 
-from planner.cli.options import JOB, LAYOUT, Cluster, Json, Model, PlanOutput, with_options
-from planner.cli.output import answer, working, wrote
+from planner.cli import options as shared
+from planner.cli.output import working, wrote
 
 
-@with_options(JOB | LAYOUT)
+@shared.with_options(shared.JOB | shared.LAYOUT)
 def estimate(
-    model: Model, cluster: Cluster, options: dict[str, Any], output: PlanOutput = None, as_json: Json = False
+    model: shared.Model,
+    cluster: shared.Cluster,
+    options: dict[str, Any],
+    output: shared.PlanOutput = None,
+    reports: shared.Reports = None,
+    tokens: shared.Tokens = None,
+    price: shared.Price = None,
+    as_json: shared.Json = False,
 ) -> None:
-    """Predict the time and memory of one standard layout, without searching.
+    """Predict the time and memory of one standard layout.
 
-    Left out, dp takes the remaining devices, etp is tp, the schedule is 1F1B, and the rest is 1 or off.
+    Nothing is searched. Left out, dp takes the remaining devices, etp is tp, the schedule is 1F1B, and the rest is 1
+    or off.
 
     \b
     Example:
       plan-model estimate llama-3-70b --cluster 8x8xH100 --tp 4 --pp 4 --zero 1
     """
     import planner
+    from planner.cli.reporting import check_files, deliver
+    from planner.report.budget import read_budget
     from planner.report.figures import Report
-    from planner.report.terminal import plan_screen
 
+    budget = read_budget(tokens, price)
+    check_files(reports or (), model, cluster, options.get("job"), output)
     with working("Estimating"):
-        report = Report(planner.estimate(model, cluster, **options))
-        data = report.to_dict()
-        if output:
-            report.plan.save(output)
-            wrote(output)
-    answer(as_json, data, plan_screen(report))
+        plan = planner.estimate(model, cluster, **options)
+    if output:
+        plan.save(output)
+        wrote(output)
+    deliver(Report(plan, budget=budget), reports or (), as_json)

@@ -15,7 +15,7 @@ def inspect(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Show a model as the planner sees it: parameters, FLOPs, blocks, and ops that it has no rule for.
+    """Show a model's parameters, FLOPs, blocks and tensors.
 
     \b
     Example:

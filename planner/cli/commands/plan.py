@@ -2,20 +2,23 @@ from typing import Annotated, Any
 
 import typer
 
-from planner.cli.options import JOB, LAYOUT, SEARCH, Cluster, Json, Model, PlanOutput, with_options
-from planner.cli.output import Status, answer, working, wrote
+from planner.cli import options as shared
+from planner.cli.output import Status, working, wrote
 
 
-@with_options(JOB | LAYOUT | SEARCH)
+@shared.with_options(shared.JOB | shared.LAYOUT | shared.SEARCH)
 def plan(
-    model: Model,
-    cluster: Cluster,
+    model: shared.Model,
+    cluster: shared.Cluster,
     options: dict[str, Any],
     no_validate: Annotated[bool, typer.Option("--no-validate", help="Do not prove the plan by running it.")] = False,
-    output: PlanOutput = None,
-    as_json: Json = False,
+    output: shared.PlanOutput = None,
+    reports: shared.Reports = None,
+    tokens: shared.Tokens = None,
+    price: shared.Price = None,
+    as_json: shared.Json = False,
 ) -> None:
-    """Search for the fastest plan that fits, and validate it. This is the default command.
+    """Find and validate the fastest plan that fits (the default).
 
     The layout options that are given are held, and the rest is searched.
 
@@ -23,18 +26,22 @@ def plan(
     Examples:
       plan-model llama-3-8b --cluster 1x8xH100 --global-batch 128 --seq-len 8k
       plan-model config.json --cluster cluster.yaml --tp 8 -o plan.json
+      plan-model llama-3-70b --cluster 32x8xH100 --tokens 1T --price 2.50 --report plan.html
     """
     import planner
+    from planner.cli.reporting import check_files, deliver
+    from planner.report.budget import read_budget
     from planner.report.figures import Report
-    from planner.report.terminal import plan_screen
 
+    budget = read_budget(tokens, price)
+    check_files(reports or (), model, cluster, options.get("job"), output)
     with working("Searching") as progress:
         best = planner.plan(model, cluster, progress=progress, **options)
         if output:
             best.save(output)
             wrote(output)
         progress("Validating")
-        report = Report(best, None if no_validate else planner.validate(best))
-    answer(as_json, report.to_dict(), plan_screen(report))
-    if report.validation and report.validation.passed is False:
+        validation = None if no_validate else planner.validate(best)
+    deliver(Report(best, validation, budget), reports or (), as_json)
+    if validation and validation.passed is False:
         raise typer.Exit(Status.FAILED)

@@ -12,14 +12,16 @@ def validate(
     full_size: Annotated[bool, typer.Option("--full-size", help="Train the real model, not a miniature.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Prove a saved plan: verify its program, and train it on virtual devices beside the unsharded model.
+    """Prove that a saved plan trains as the unsharded model does.
+
+    The full-size program is verified, and a miniature of it is trained on virtual devices.
 
     \b
     Example:
       plan-model validate plan.json --steps 3
     """
     import planner
-    from planner.report.terminal import validation_screen
+    from planner.report.validation_summary import validation_screen
 
     with working("Validating"):
         validation = planner.validate(planner.Plan.load(plan), steps, full_size)

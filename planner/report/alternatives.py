@@ -1,0 +1,110 @@
+"""What would happen otherwise: the plan priced again with one thing changed."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from cluster_specs.errors import InputError
+from planner.job import Request
+from planner.plans.checks import engine_fault
+from planner.plans.plan import Plan
+from planner.plans.standard import standard_plan
+from planner.program.passes import RECIPE, SWITCHES
+
+_DEGREES = ("tp", "pp", "cp", "ep")
+_SHAPE_THE_SHARDING = {*_DEGREES, "sequence_parallel"}
+
+
+class Alternative(NamedTuple):
+    """`setting` is the job key that was changed, and `change` says how: "TP16"."""
+
+    setting: str
+    change: str
+    plan: Plan
+
+
+class PassSaving(NamedTuple):
+    """How much less the plan takes with a pass than without it, whether or not the plan has it."""
+
+    name: str
+    enabled: bool
+    saved_s: float
+    saved_gib: float
+
+
+def alternatives(plan: Plan) -> list[Alternative]:
+    """Those that the model, the batch and the engine allow. Data parallelism gives or takes the devices."""
+    found = []
+    for change, settings in _changes(plan):
+        with suppress(InputError):
+            if not engine_fault(other := _changed(plan, settings)):
+                found.append(Alternative(next(iter(settings)), change, other))
+    return found
+
+
+def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
+    layout = plan.layout
+    for key in (*_DEGREES, "micro_batch"):
+        now = getattr(layout, key)
+        for value in [2 * now] + [now // 2] * (now % 2 == 0):
+            degree = f"{key.upper()}{value}" if value > 1 else f"no {key.upper()}"
+            yield degree if key in _DEGREES else f"micro-batch {value}", {key: value} | _entailed(plan, key, value)
+    recomputes = any(mode != "none" for chunk in plan.chunks for mode in chunk.recompute_modes(plan.graph))
+    yield (
+        "no recompute" if recomputes else "full recompute",
+        {"recompute": "none" if recomputes else "full", "recompute_layers": None},
+    )
+    for zero in (layout.zero - 1, layout.zero + 1):
+        if 0 <= zero <= 3 and layout.dp * layout.cp > 1:
+            yield f"ZeRO-{zero}" if zero else "no ZeRO", {"zero": zero}
+    if layout.tp > 1:
+        wanted = not layout.sequence_parallel
+        yield f"{'' if wanted else 'no '}sequence parallelism", {"sequence_parallel": wanted}
+    for schedule, virtual in (("1f1b", 1), ("interleaved", 2), ("zero-bubble", 1)):
+        if layout.pp > 1 and schedule != layout.schedule:
+            yield f"the {schedule.replace('1f1b', '1F1B')} schedule", {"schedule": schedule, "virtual_stages": virtual}
+
+
+def _entailed(plan: Plan, key: str, value: int) -> dict[str, Any]:
+    """What an engineer would change along with a degree, so that the alternative is a fair one."""
+    if key == "pp" and value == 1:
+        return {"schedule": "1f1b", "virtual_stages": 1}
+    if key == "tp" and plan.layout.tp == 1:
+        return {"sequence_parallel": plan.job.seq_len is not None}
+    return {}
+
+
+def _changed(plan: Plan, settings: dict[str, Any]) -> Plan:
+    """The standard layout with these settings, which then takes over all of the plan's own choices that still apply."""
+    layout, zero_group = plan.layout, plan.degree("zero")
+    given = layout.to_dict() | {
+        "dp": None,
+        "etp": None if layout.etp == layout.tp else layout.etp,
+        "zero_group": None if zero_group == layout.dp * layout.cp else zero_group,
+        "context_style": plan.chunks[0].sharding.context_style if layout.cp > 1 else None,
+    }
+    other = standard_plan(plan.graph, plan.cluster, plan.job, Request.model_validate(given | settings))
+    if not settings.keys() & _SHAPE_THE_SHARDING:
+        other = replace(other, mesh=plan.mesh)
+    if len(other.chunks) != len(plan.chunks):
+        return other
+    edited = {key: value for key, value in settings.items() if key in plan.chunks[0]._fields}
+    if settings.keys() & _SHAPE_THE_SHARDING:
+        edited["sharding"] = other.chunks[0].sharding
+    return replace(other, chunks=tuple(chunk._replace(**edited) for chunk in plan.chunks))
+
+
+def pass_savings(plan: Plan) -> list[PassSaving]:
+    """Each pass that can be switched by itself. Switching one off takes with it those that need it."""
+    savings = []
+    for name in SWITCHES:
+        enabled = name in plan.program.passes
+        dependents = {entry.switch: False for entry in RECIPE if entry.switch and entry.needs == name and enabled}
+        passes = dict(plan.job.passes) | dependents | {name: not enabled}
+        with suppress(InputError):
+            flipped = replace(plan, job=replace(plan.job, passes=tuple(sorted(passes.items())))).estimate
+            having, lacking = (plan.estimate, flipped) if enabled else (flipped, plan.estimate)
+            saved_gib = lacking.peak_memory_gib - having.peak_memory_gib
+            savings.append(PassSaving(name, enabled, lacking.step_time_s - having.step_time_s, saved_gib))
+    return savings

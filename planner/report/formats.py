@@ -1,0 +1,26 @@
+"""The formats of a report, by the ending of its file."""
+
+import json
+from collections.abc import Callable
+
+from cluster_specs.errors import InputError
+from planner.report.figures import Report
+from planner.report.markdown import markdown
+from planner.report.ops_csv import ops_csv
+from planner.report.page import page
+from planner.report.trace import trace
+
+FORMATS: dict[str, Callable[[Report], str]] = {
+    ".html": page,
+    ".md": markdown,
+    ".csv": ops_csv,
+    ".trace.json": trace,
+    ".json": lambda report: json.dumps(report.to_dict(in_full=True), indent=2) + "\n",
+}
+
+
+def format_of(path: str) -> Callable[[Report], str]:
+    for ending, render in FORMATS.items():
+        if path.lower().endswith(ending):
+            return render
+    raise InputError(f"{path}: a report's format follows from its ending. Use one of {', '.join(FORMATS)}.")

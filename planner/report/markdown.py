@@ -1,0 +1,55 @@
+"""A report as Markdown, for a pull request or a wiki."""
+
+import re
+from collections.abc import Iterable
+
+from planner.report import sections, wording
+from planner.report.figures import Report
+from planner.report.particulars import particulars
+from planner.report.tables import Table
+
+# Whatever can open markup, a table cell or an automatic link. An underscore inside a word opens nothing.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+
+
+def markdown(report: Report) -> str:
+    plan = report.plan
+    block, ops = sections.main_block(plan)
+    answer = [
+        f"Predicted: {sections.speed_line(plan)}",
+        wording.capitalized(sections.memory_line(plan)),
+        sections.training_line(report),
+        sections.defaults_line(plan),
+        *(f"{label}: {text}" for label, text in sections.evidence(report).items()),
+    ]
+    parts = {
+        "Why": [_list(report.why)],
+        "Against the standard layout": [_text(sections.gain_line(report)), _table(sections.standard_table(report))],
+        "Time of a step": [_table(sections.time_table(plan))],
+        "Memory of a device": [_table(sections.stage_table(report))],
+        "Layout": [_list(f"{k}: {v}" for k, v in particulars(plan).items()), _table(sections.groups_table(plan))],
+        "Alternatives": [
+            _table(sections.runners_up_table(plan)),
+            _table(sections.alternatives_table(report)),
+        ],
+        "What each pass saves": [_table(sections.passes_table(report))],
+        f"Ops of {_text(wording.pattern(block))}": [_table(sections.ops_table(block, ops))],
+        "Assumptions": [_list(sections.assumptions(report))],
+    }
+    blocks = [f"# {_text(sections.title(plan))}", _text(sections.job_line(plan)), f"**{plan.layout}**", _list(answer)]
+    blocks += [text for heading, body in parts.items() if any(body) for text in (f"## {heading}", *body)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", wording.printable(text))
+
+
+def _list(items: Iterable[str]) -> str:
+    return "\n".join(f"- {_text(item)}" for item in items if item)
+
+
+def _table(table: Table) -> str:
+    rule = ["--:" if numeric else "---" for numeric in table.numeric]
+    header, *rows = ([*map(_text, row)] for row in (table.header, *table.rows))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)) if rows else ""

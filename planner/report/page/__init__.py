@@ -1,0 +1,32 @@
+"""A report as one HTML page, with no script and nothing to fetch."""
+
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from planner.report import sections, wording
+from planner.report.figures import Report
+from planner.report.page import charts
+from planner.report.particulars import particulars
+
+
+@cache
+def _templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__name__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"sections": sections, "wording": wording, "charts": charts, "particulars": particulars}
+    return environment
+
+
+def page(report: Report) -> str:
+    return _templates().get_template("page.html").render(report=report, plan=report.plan)
+
+
+def notebook_card(report: Report) -> str:
+    """The answer, the time and the memory, as a fragment whose styles touch nothing around it."""
+    return _templates().get_template("card.html").render(report=report, plan=report.plan)

@@ -1,0 +1,181 @@
+"""The geometry of the page's charts. Their size does not grow with the cluster: they show a sample of it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import count, takewhile
+from math import ceil, floor, log10
+from typing import NamedTuple
+
+from planner.plans.plan import Plan
+from planner.report import wording
+from planner.report.figures import Report, Stage
+from planner.report.placement import ROLES, device_groups, node_of
+from planner.report.timeline import CLOSING, PHASES, timeline
+
+WIDTH = 1000
+MAX_OPS = 400
+_MAX_STAGES = 16
+_MAX_NODES = 8
+_MAX_DEVICES_A_NODE = 128
+_SPANS_A_STAGE = 96
+_LEFT, _RIGHT = 64, WIDTH - 24
+_LETTER_WIDTH, _LINE_HEIGHT = 6.8, 14
+
+
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+def shown_stages(report: Report) -> list[Stage]:
+    """Evenly spread, and always with the fullest."""
+    last = len(report.stages) - 1
+    spread = {round(i * last / (_MAX_STAGES - 1)) for i in range(_MAX_STAGES)}
+    return [report.stages[index] for index in sorted({*spread, report.fullest_stage.stage})]
+
+
+def _round_values(low: float, high: float) -> list[float]:
+    power = 10.0 ** floor(log10((high - low) / 6))
+    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 7)
+    return list(takewhile(lambda value: value <= high, (step * i for i in count(ceil(low / step)))))
+
+
+def _scale(low: float, high: float, start: float, end: float) -> Callable[[float], float]:
+    return lambda value: round(start + (end - start) * (value - low) / (high - low), 1)
+
+
+class Schedule(NamedTuple):
+    """`paths` has an outline for each phase, and a second for the odd laps of an interleaved schedule."""
+
+    paths: dict[tuple[str, bool], str]
+    rows: list[Tick]
+    row_height: int
+    ticks: list[Tick]
+    micro_batches: int
+    phases: dict[str, str]
+
+
+def schedule(report: Report) -> Schedule:
+    step, stages = timeline(report.plan, _SPANS_A_STAGE), shown_stages(report)
+    height = 30 if len(stages) <= 4 else 22 if len(stages) <= 8 else 17
+    tops = {stage.stage: row * height for row, stage in enumerate(stages)}
+    x = _scale(0, step.end_s, _LEFT, _RIGHT)
+    paths = defaultdict[tuple[str, bool], str](str)
+    for span in step.spans:
+        if span.stage in tops:
+            width = x(span.end_s) - x(span.start_s)
+            width = max(0.4, width - min(1.0, width / 5))
+            odd_lap = (span.chunk or 0) // len(report.stages) % 2 == 1
+            outline = f"M{x(span.start_s)} {tops[span.stage]}h{width:.1f}v{height - 3}h-{width:.1f}z"
+            paths[span.phase.split()[0], odd_lap] += outline
+    return Schedule(
+        dict(paths),
+        [Tick(top, f"stage {stage}") for stage, top in tops.items()],
+        height,
+        [Tick(x(time_s), wording.seconds(time_s)) for time_s in _round_values(0, step.end_s)],
+        step.micro_batches,
+        {phase.split()[0]: phase for phase in (*PHASES, CLOSING) if (phase.split()[0], False) in paths},
+    )
+
+
+class MeshRow(NamedTuple):
+    """For each node that is shown, which of its devices are in rank 0's group."""
+
+    role: str
+    label: str
+    note: str
+    nodes: list[list[bool]]
+
+
+def mesh(plan: Plan) -> tuple[list[int], list[MeshRow]]:
+    """The nodes that are shown, and a row for each role. They are the first and last nodes of each group."""
+    groups, cluster = device_groups(plan), plan.cluster
+    touched = [list(dict(node_of(cluster, rank) for rank in group.ranks).items()) for group in groups]
+    wanted = [nodes[at] for at in (0, 1, -1, *range(2, _MAX_NODES)) for nodes in touched if at < len(nodes)]
+    shown = sorted(list(dict(wanted).items())[:_MAX_NODES], key=lambda node: node[0])
+    rows = [
+        MeshRow(
+            ROLES[group.role].lower(),
+            f"{group.role.upper()}{len(group.ranks)}",
+            group.reach if len(nodes) == 1 else f"{group.reach}: {len(nodes):,} of them",
+            [[rank in members for rank in ranks[:_MAX_DEVICES_A_NODE]] for _, ranks in shown],
+        )
+        for group, nodes in zip(groups, touched)
+        for members in [set(group.ranks)]
+    ]
+    return [number for number, _ in shown], rows
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    kind: str
+    description: str
+    label: str = ""
+    label_x: float = 0
+    label_y: float = 0
+
+
+class Scatter(NamedTuple):
+    points: list[Point]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    limit_x: float
+    height: int
+    off_chart: int
+
+
+def scatter(report: Report) -> Scatter:
+    """Step time against memory. Plans that are far off are left out, since they would squeeze the rest together."""
+    plan, bottom = report.plan, 300
+    limit_gib = plan.estimate.memory_limit_gib
+    entries = [
+        ("chosen", "this plan", plan),
+        *(("changed", each.change, each.plan) for each in report.alternatives),
+        *(("runner", str(other.layout).partition(",")[0], other) for other in plan.runners_up),
+    ]
+    near = [
+        (kind, label, other, other.estimate.peak_memory_gib, other.estimate.step_time_s)
+        for kind, label, other in entries
+        if other.estimate.step_time_s <= 2 * plan.estimate.step_time_s
+        and other.estimate.peak_memory_gib <= 2 * max(limit_gib, plan.estimate.peak_memory_gib)
+    ]
+    sizes, times = [limit_gib, *(entry[3] for entry in near)], [entry[4] for entry in near]
+    (x_low, x_high), (y_low, y_high) = _padded(sizes), _padded(times)
+    x, y = _scale(x_low, x_high, _LEFT, _RIGHT), _scale(y_low, y_high, bottom, 8)
+    points = [
+        Point(x(size), y(time_s), kind, f"{other.layout}: {wording.seconds(time_s)}, {wording.gib(size)}", label)
+        for kind, label, other, size, time_s in near
+    ]
+    return Scatter(
+        _labelled(points, bottom),
+        [Tick(x(size), f"{size:g} GiB") for size in _round_values(x_low, x_high)],
+        [Tick(y(time_s), wording.seconds(time_s)) for time_s in _round_values(y_low, y_high)],
+        x(limit_gib),
+        bottom,
+        len(entries) - len(near),
+    )
+
+
+def _padded(values: list[float]) -> tuple[float, float]:
+    margin = 0.1 * max(max(values) - min(values), max(values) / 4)
+    return max(0, min(values) - margin), max(values) + margin
+
+
+def _labelled(points: list[Point], bottom: int) -> list[Point]:
+    """Each label takes the first free place beside its point. One that finds none is left to the tooltip."""
+    taken = [(point.x - 5, point.y - 5, point.x + 5, point.y + 5) for point in points]
+    placed = []
+    for point in points:
+        width = _LETTER_WIDTH * len(point.label)
+        beside = [(dx, dy) for dy in (-7, -18, 4) for dx in (10, -10 - width)]
+        for dx, dy in (*beside[:2], (-width / 2, -23), (-width / 2, 9), *beside[2:]):
+            left, top, right, low = box = point.x + dx, point.y + dy, point.x + dx + width, point.y + dy + _LINE_HEIGHT
+            free = all(right < a or c < left or low < b or d < top for a, b, c, d in taken)
+            if free and left > _LEFT and right < WIDTH and top > 0 and low < bottom:
+                taken.append(box)
+                placed.append(point._replace(label_x=round(left, 1), label_y=round(low - 3, 1)))
+                break
+        else:
+            placed.append(point._replace(label=""))
+    return placed

@@ -1,0 +1,214 @@
+"""A report's figures as lines and tables of text. The terminal, Markdown and the page all show these."""
+
+from collections.abc import Sequence
+
+from planner.plans.plan import Plan
+from planner.pricing.op_table import OpRow
+from planner.report import wording
+from planner.report.cluster_summary import cluster_line, hardware_facts
+from planner.report.figures import Report
+from planner.report.particulars import particulars
+from planner.report.placement import ROLES, device_groups
+from planner.report.tables import Table
+from planner.report.validation_summary import validation_line
+from planner.report.why import main_difference
+
+
+def title(plan: Plan) -> str:
+    return f"{plan.graph.name} on {cluster_line(plan.cluster)}"
+
+
+def job_line(plan: Plan) -> str:
+    job = plan.job
+    return (
+        f"{wording.amount(plan.graph.parameter_count())} parameters; {wording.batch(job.global_batch, job.seq_len)} "
+        f"a step; {job.precision}, {job.optimizer}, engine {job.engine}"
+    )
+
+
+def defaults_line(plan: Plan) -> str:
+    names = ", ".join(key.replace("_", "-") for key in plan.job.defaulted)
+    return names and f"Left at their defaults: {names}"
+
+
+def unit(plan: Plan) -> str:
+    return "tokens" if plan.job.seq_len else "samples"
+
+
+def speed_line(plan: Plan) -> str:
+    estimate = plan.estimate
+    return (
+        f"{wording.seconds(estimate.step_time_s)} a step, {wording.amount(estimate.tokens_per_s)} {unit(plan)}/s, "
+        f"{wording.share(estimate.mfu)} MFU"
+    )
+
+
+def memory_line(plan: Plan) -> str:
+    estimate = plan.estimate
+    sizes = f"{wording.gib(estimate.peak_memory_gib)} of {wording.gib(estimate.memory_limit_gib)}"
+    return f"{'fits in' if estimate.fits else 'DOES NOT FIT: needs'} {sizes}"
+
+
+def training_line(report: Report) -> str:
+    run, money, words = report.training, report.budget.money, []
+    if run and run.tokens and run.days and run.device_hours:
+        words.append(
+            f"{wording.amount(run.tokens)} {unit(report.plan)} take {wording.days(run.days)} "
+            f"and {wording.amount(run.device_hours)} GPU-hours"
+        )
+    if run and run.price and run.cost_per_billion_tokens:
+        cost = money(run.cost) if run.cost else f"{money(run.cost_per_billion_tokens)} for 1B {unit(report.plan)}"
+        words.append(f"{cost} at {money(run.price)} a GPU-hour")
+    return ": ".join(words)
+
+
+def evidence(report: Report) -> dict[str, str]:
+    """What the search proved, and what the validation ran."""
+    lines = {}
+    if search := report.plan.search:
+        proof = "optimal" if search.status == "optimal" else f"stopped within {wording.share(search.gap)} of the bound"
+        took = f", in {wording.seconds(search.seconds)}" if search.seconds else ""
+        lines["Search"] = f"{proof}{took}. Objective: {search.objective}. Space: {search.space}."
+    return lines | ({"Validation": validation_line(report.validation)} if report.validation else {})
+
+
+def gain_line(report: Report) -> str:
+    if not (standard := report.best_standard):
+        return ""
+    if not standard.estimate.fits:
+        return f"The best standard layout, {standard.layout}, does not fit."
+    gain = wording.share(standard.estimate.step_time_s / report.plan.estimate.step_time_s - 1)
+    return f"This plan is {gain} faster than the best standard layout, {standard.layout}."
+
+
+def differences(plan: Plan, other: Plan, names: tuple[str, str]) -> Table:
+    ours, theirs = particulars(plan), particulars(other)
+    pairs = {label: (ours.get(label, ""), theirs.get(label, "")) for label in ours | theirs}
+    return Table(("", *names), [(label, *pair) for label, pair in pairs.items() if pair[0] != pair[1]])
+
+
+def standard_table(report: Report) -> Table:
+    if not report.best_standard:
+        return Table((), [])
+    return differences(report.plan, report.best_standard, ("This plan", "Standard"))
+
+
+def causes(plan: Plan) -> dict[str, float]:
+    """Those that take any time."""
+    estimate = plan.estimate
+    return {cause: s for cause, s in estimate.time_by_cause_s.items() if s > 1e-9 * estimate.step_time_s}
+
+
+def time_table(plan: Plan) -> Table:
+    return Table(
+        ("Cause", "Time", "Share"),
+        [
+            (wording.CAUSES[cause], wording.seconds(time_s), wording.share(time_s / plan.estimate.step_time_s))
+            for cause, time_s in causes(plan).items()
+        ],
+    )
+
+
+def stage_table(report: Report) -> Table:
+    kinds = [wording.capitalized(wording.KINDS[kind]) for kind in report.stages[0].memory_by_kind_gib]
+    return Table(
+        ("Stage", "Layers", "Recomputed", *kinds, "Peak", "Limit"),
+        [
+            (
+                *map(str, (stage.stage, stage.layers, stage.recomputed_layers)),
+                *map(wording.gib, (*stage.memory_by_kind_gib.values(), stage.peak_memory_gib, stage.memory_limit_gib)),
+            )
+            for stage in report.stages
+        ],
+    )
+
+
+def _against(plan: Plan, title: str, others: Sequence[tuple[str, Plan]]) -> Table:
+    rows = []
+    for name, other in others:
+        estimate, (cause, added_s) = other.estimate, main_difference(plan, other)
+        change = wording.change(estimate.step_time_s, plan.estimate.step_time_s)
+        main = f"{wording.signed(added_s, wording.seconds)} {wording.CAUSES[cause]}" * (change != "same")
+        figures = wording.seconds(estimate.step_time_s), change, wording.gib(estimate.peak_memory_gib)
+        rows.append((name, *figures, main if estimate.fits else "does not fit"))
+    return Table((title, "Step", "Change", "Memory", "Mainly"), rows)
+
+
+def runners_up_table(plan: Plan) -> Table:
+    named = [(f"{other.layout}{'' if other.is_standard else ', tuned'}", other) for other in plan.runners_up]
+    return _against(plan, "Runners-up", named)
+
+
+def alternatives_table(report: Report) -> Table:
+    return _against(report.plan, "This plan, but with", [(each.change, each.plan) for each in report.alternatives])
+
+
+def passes_table(report: Report) -> Table:
+    step_s = report.plan.estimate.step_time_s
+    return Table(
+        ("Pass", "In this plan", "Saves time", "Of the step", "Saves memory"),
+        [
+            (
+                each.name,
+                "on" if each.enabled else "off",
+                *((wording.seconds(each.saved_s), wording.share(each.saved_s / step_s)) if noticeable else ("", "")),
+                wording.gib(each.saved_gib) if abs(each.saved_gib) > 1e-9 else "",
+            )
+            for each in report.passes
+            for noticeable in [abs(each.saved_s) > 1e-9 * step_s]
+        ],
+    )
+
+
+def groups_table(plan: Plan) -> Table:
+    return Table(
+        ("Group", "Devices", "Placed"),
+        [(ROLES[group.role], f"{len(group.ranks):,}", group.reach) for group in device_groups(plan)],
+    )
+
+
+def main_block(plan: Plan) -> tuple[str, list[OpRow]]:
+    """The name and the ops of the block that takes the most time."""
+    graph = plan.graph
+    blocks: dict[str, dict[str, OpRow]] = {}
+    for row in sorted(plan.ops(), key=lambda row: -row.layers):
+        blocks.setdefault(graph.home[graph.tensors[row.name]].name, {}).setdefault(row.name, row)
+    name = max(blocks, key=lambda name: sum(r.layers * (r.forward_s + r.backward_s) for r in blocks[name].values()))
+    return name, list(blocks[name].values())
+
+
+def ops_table(block: str, rows: Sequence[OpRow]) -> Table:
+    return Table(
+        ("Result", "Op", "Reads", "Writes", "Local shape", "Forward", "Backward", "Collectives", "Traffic"),
+        [
+            (
+                wording.pattern(row.name.removeprefix(f"{block}.")),
+                row.op,
+                " ".join(row.input_layouts),
+                " ".join(row.output_layouts),
+                " ".join(map(wording.shape, row.output_shapes)),
+                *(wording.seconds(time_s) if time_s else "" for time_s in (row.forward_s, row.backward_s)),
+                ", ".join(row.collectives),
+                wording.seconds(row.communication_s) if row.collectives else "",
+            )
+            for row in rows
+        ],
+    )
+
+
+def assumptions(report: Report) -> list[str]:
+    plan, engine = report.plan, report.plan.engine
+    lines = [
+        "Times and memory are predicted by simulating the plan's program. Nothing was measured on this cluster.",
+        *(
+            "{Nodes}, with {Memory}. In a node: {In a node}. Between nodes: {Between nodes}.".format_map(facts)
+            for facts in map(hardware_facts, plan.cluster.node_groups)
+        ),
+        f"The engine {engine.name} hides gradient and parameter traffic behind up to {engine.data_overlap:.0%} of the "
+        f"compute. Its overhead is {wording.size(engine.memory_overhead_bytes)}, plus {engine.memory_slack:.0%} of "
+        "the live tensors.",
+        "MFU counts three times the forward matrix products, with attention in full and nothing for recompute.",
+    ]
+    if report.training:
+        lines.append("Days and cost leave out start-up, evaluation, checkpoints and failures.")
+    return lines

@@ -1,0 +1,106 @@
+"""One job planned on clusters of several sizes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from rich.console import Group
+from rich.text import Text
+
+from cluster_specs import Cluster
+from cluster_specs.errors import InputError
+from planner import api
+from planner.graph.ir import Graph
+from planner.job import read_request, settle_job
+from planner.plans.plan import Plan
+from planner.report import sections, wording
+from planner.report.budget import Budget
+from planner.report.figures import headline
+from planner.report.tables import Table
+from planner.search.errors import NoPlanFitsError
+
+
+class Size(NamedTuple):
+    """Its best plan, or why it has none. `efficiency` is throughput a device, over that of the smallest that fits."""
+
+    cluster: Cluster
+    plan: Plan | None = None
+    efficiency: float | None = None
+    error: str | None = None
+
+
+def sweep(
+    graph: Graph, cluster: Cluster, nodes: Sequence[int], options: dict[str, Any], progress: Callable[[str], None]
+) -> list[Size]:
+    """All sizes train the same global batch: unless it is given, the default of the largest."""
+    clusters = [cluster.with_nodes(count) for count in sorted(set(nodes))]
+    request = read_request(options.get("job"), {key: value for key, value in options.items() if key != "job"})
+    options = options | {"global_batch": settle_job(graph, clusters[-1], request).global_batch}
+    sizes, errors, base = [], [], 0.0
+    for each in clusters:
+        progress(f"Planning for {wording.counted(each.nodes, 'node')}")
+        try:
+            plan = api.plan(graph, each, **options)
+        except (NoPlanFitsError, InputError) as error:
+            errors.append(error)
+            sizes.append(Size(each, error=str(error)))
+        else:
+            rate = plan.estimate.tokens_per_s / each.devices
+            base = base or rate
+            sizes.append(Size(each, plan, rate / base))
+    if len(errors) == len(sizes):
+        raise errors[-1]
+    return sizes
+
+
+def sweep_figures(sizes: Sequence[Size], budget: Budget) -> dict[str, Any]:
+    def row(size: Size) -> dict[str, Any]:
+        figures = {"nodes": size.cluster.nodes, "devices": size.cluster.devices, "fits": size.plan is not None}
+        if not size.plan:
+            return figures | {"error": size.error}
+        run = budget.training(size.plan)
+        return figures | headline(size.plan) | {"scaling_efficiency": size.efficiency, "training": run and asdict(run)}
+
+    smallest = next(size.plan for size in sizes if size.plan)
+    return {
+        "global_batch": smallest.job.global_batch,
+        "seq_len": smallest.job.seq_len,
+        "sizes": [row(size) for size in sizes],
+        "smallest_nodes": smallest.cluster.nodes,
+    }
+
+
+def sweep_screen(sizes: Sequence[Size], budget: Budget) -> Group:
+    smallest = next(size.plan for size in sizes if size.plan)
+    unit = sections.unit(smallest)
+
+    def cells(size: Size) -> dict[str, str]:
+        row = {"Nodes": f"{size.cluster.nodes:,}", "GPUs": f"{size.cluster.devices:,}"}
+        if not size.plan:
+            return row | {"Layout": "no plan"}
+        estimate, run = size.plan.estimate, budget.training(size.plan)
+        row |= {
+            "Layout": str(size.plan.layout).partition(",")[0],
+            "Step": wording.seconds(estimate.step_time_s),
+            f"{unit.title()}/s": wording.amount(estimate.tokens_per_s),
+            "MFU": wording.share(estimate.mfu),
+            "Scaling": f"{size.efficiency:.0%}",
+        }
+        if run and run.days:
+            row["Training"] = wording.days(run.days)
+        if run and (cost := run.cost or run.cost_per_billion_tokens):
+            row["Cost" if run.cost else f"1B {unit}"] = budget.money(cost)
+        return row
+
+    rows = [cells(size) for size in sizes]
+    header = list(next(row for row, size in zip(rows, sizes) if size.plan))
+    notes = [f"Of these, the smallest that fits is {wording.counted(smallest.cluster.nodes, 'node')}."]
+    notes += [f"{wording.counted(size.cluster.nodes, 'node')}: {size.error}" for size in sizes if size.error]
+    return Group(
+        Text(wording.printable(f"{smallest.graph.name} on {smallest.cluster.summary()['device']}, predicted"), "bold"),
+        Text(sections.job_line(smallest)),
+        "",
+        Table(header, [[row.get(key, "") for key in header] for row in rows]),
+        "",
+        *(Text(wording.printable(note)) for note in notes),
+    )

@@ -1,0 +1,83 @@
+"""A few sentences on what holds a plan back, and on why the obvious alternatives lose."""
+
+from collections.abc import Sequence
+
+from planner.plans.plan import Plan
+from planner.report import wording
+from planner.report.alternatives import Alternative
+from planner.report.placement import ACROSS_NODES, ROLES, reach
+
+_ALTERNATIVES_NAMED = 4
+_NOTICEABLE = 0.005  # as a share of the step
+_TRAFFIC = {"tensor": "tp", "context": "cp", "expert": "ep", "data": "dp", "pipeline": "pp"}
+
+
+def why(plan: Plan, alternatives: Sequence[Alternative]) -> list[str]:
+    """One alternative for each setting at most: the one that is most tempting."""
+    chosen: dict[str, Alternative] = {}
+    for each in sorted(alternatives, key=lambda each: _rank(plan, each)):
+        chosen.setdefault(each.setting, each)
+    sentences = [] if plan.estimate.fits else [_shortfall(plan)]
+    sentences.append(bottleneck(plan))
+    named = [*chosen.values()][:_ALTERNATIVES_NAMED]
+    return sentences + [f"{wording.capitalized(each.change)} {_verdict(plan, each)}." for each in named]
+
+
+def _rank(plan: Plan, alternative: Alternative) -> tuple[int, float]:
+    """First what would be better; then what would be faster if only it fitted; then other degrees; then the rest."""
+    ours, theirs = plan.estimate, alternative.plan.estimate
+    if not ours.fits:
+        return (0, theirs.step_time_s) if theirs.fits else (1, theirs.peak_memory_gib)
+    if theirs.step_time_s < ours.step_time_s * (1 - _NOTICEABLE):
+        return (0 if theirs.fits else 1), theirs.step_time_s
+    return (2 if alternative.setting in ROLES else 3), theirs.step_time_s
+
+
+def _shortfall(plan: Plan) -> str:
+    estimate = plan.estimate
+    kind, size_gib = max(estimate.memory_by_kind_gib.items(), key=lambda item: item[1])
+    excess = wording.gib(estimate.peak_memory_gib - estimate.memory_limit_gib)
+    return f"It is {excess} over a device's memory. The largest part is {wording.KINDS[kind]}: {wording.gib(size_gib)}."
+
+
+def bottleneck(plan: Plan) -> str:
+    estimate = plan.estimate
+    shares = {cause: time_s / estimate.step_time_s for cause, time_s in estimate.time_by_cause_s.items()}
+    compute = shares.pop("compute")
+    cause = max(shares, key=lambda cause: shares[cause])
+    loss = f"{wording.CAUSES[cause]} ({wording.share(shares[cause])})"
+    if cause in _TRAFFIC and plan.degree(_TRAFFIC[cause]) > 1:
+        loss += f", which runs {reach(plan, _TRAFFIC[cause])}"
+    elif cause == "bubble":
+        loss += f", with {wording.counted(plan.micro_batches, 'micro-batch')} for {plan.layout.pp} stages"
+    if shares[cause] > compute:
+        return f"The bottleneck is {loss}. Compute is only {wording.share(compute)} of the step."
+    largest = f" The largest loss is {loss}." if shares[cause] >= _NOTICEABLE else ""
+    return f"Compute is {wording.share(compute)} of the step.{largest}"
+
+
+def _verdict(plan: Plan, alternative: Alternative) -> str:
+    """The rest of a sentence that starts with the change."""
+    ours, theirs = plan.estimate, alternative.plan.estimate
+    ratio = theirs.step_time_s / ours.step_time_s
+    change, memory = wording.change(theirs.step_time_s, ours.step_time_s), wording.gib(theirs.peak_memory_gib)
+    if not ours.fits:
+        return f"fits, in {memory}: {change} a step" if theirs.fits else f"still needs {memory}"
+    if not theirs.fits:
+        return f"would be faster ({change}), but needs {memory}" if ratio < 1 - _NOTICEABLE else f"needs {memory}"
+    if abs(ratio - 1) < _NOTICEABLE:
+        return f"is about as fast, in {memory}"
+    if ratio < 1:
+        return f"is faster, and fits in {memory}: {change} a step"
+    cause, added_s = main_difference(plan, alternative.plan)
+    role = alternative.setting
+    crosses = _TRAFFIC.get(cause) == role and reach(alternative.plan, role) == ACROSS_NODES != reach(plan, role)
+    added = f"adds {wording.seconds(added_s)} of {wording.CAUSES[cause]}"
+    return f"{'crosses nodes and ' * crosses}{added}: {change} a step"
+
+
+def main_difference(plan: Plan, other: Plan) -> tuple[str, float]:
+    """The cause that does most to make `other` slower, or faster if it is that, and the time that it adds."""
+    ours, theirs = plan.estimate, other.estimate
+    added = [(cause, time_s - ours.time_by_cause_s[cause]) for cause, time_s in theirs.time_by_cause_s.items()]
+    return (max if theirs.step_time_s >= ours.step_time_s else min)(added, key=lambda pair: pair[1])
