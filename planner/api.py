@@ -17,8 +17,9 @@ from planner.plans.standard import standard_plan
 def plan(model: Any, cluster: Any, *, job: PathLike | None = None, progress: Any = None, **options: Any) -> Plan:
     """Search for the fastest plan that fits. `options` are the keys of a job file, and override `job`."""
     from planner.search.driver import search
+    from planner.search.space import Space
 
-    return search(*_prepare(model, cluster, job, options))
+    return search(Space(*_prepare(model, cluster, job, options)), progress)
 
 
 def estimate(model: Any, cluster: Any, *, job: PathLike | None = None, **options: Any) -> Plan:

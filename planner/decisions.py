@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from cluster_specs import Cluster
+from cluster_specs.errors import InputError
 from costmodel.engines import ENGINES, Engine
 from planner.graph.ir import Graph, Sizes
 from planner.job import Job
@@ -75,3 +77,14 @@ class Decisions:
 def geometry_of(graph: Graph, job: Job, mesh: Mesh, micro_batch: int, zigzag: bool) -> Geometry:
     """Plans that agree in these share one object, and with it everything that has been priced for it."""
     return Geometry(job.sizes(graph, mesh.size(mesh.axes("dp")) * micro_batch), mesh, job.precision, zigzag)
+
+
+@lru_cache(maxsize=1024)
+def even_bounds(graph: Graph, chunks: int) -> tuple[int, ...]:
+    """Equal numbers of layers. The first and last chunk, which also have the embedding and the head, get the fewest."""
+    starts = [position for position, layer in enumerate(graph.layers) if layer.block.role == "layer"]
+    if chunks > max(1, len(starts)):
+        raise InputError(f"pp x virtual_stages = {chunks} is more than the {len(starts)} layers of {graph.name}.")
+    longer = sorted(range(chunks), key=lambda index: abs(2 * index - chunks + 1))[: len(starts) % chunks]
+    counts = [len(starts) // chunks + (index in longer) for index in range(chunks)]
+    return (0, *(starts[count] for count in accumulate(counts[:-1])), len(graph.layers))

@@ -8,13 +8,14 @@ from math import prod
 from typing import Any, TypeVar
 
 from cluster_specs.files import PathLike
-from planner.decisions import Decisions
+from planner.decisions import Decisions, even_bounds
 from planner.graph.ir import SEQ
 from planner.plans.files import SearchRecord, read_plan, write_plan
 from planner.pricing.estimates import Estimate, estimate_of
 from planner.pricing.op_table import OpRow, op_rows
 from planner.program.lowering import lower
 from planner.program.program import Program
+from planner.sharding.meshes import DEFAULT_ORDER
 
 _T = TypeVar("_T")
 
@@ -99,6 +100,19 @@ class Plan(Decisions):
             schedule=self.schedule,
             recompute=_commonest(mode for _, mode, _ in layers),
             sequence_parallel=_commonest(cuts_sequence[chunk.sharding, block] for chunk, _, block in layers),
+        )
+
+    @cached_property
+    def is_standard(self) -> bool:
+        """Whether `estimate` makes this very plan from flags alone."""
+        bounds = (0, *(chunk.stop for chunk in self.chunks))
+        layers = sum(layer.block.role == "layer" for layer in self.graph.layers)
+        return (
+            len({chunk[2:] for chunk in self.chunks}) == 1
+            and not self.chunks[0].sharding.searched
+            and self.mesh.names == tuple(axis for role in DEFAULT_ORDER for axis in self.mesh.axes(role))
+            and len(self.chunks) <= max(1, layers)
+            and bounds == even_bounds(self.graph, len(self.chunks))
         )
 
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:

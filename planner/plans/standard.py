@@ -1,13 +1,12 @@
 """The plan for a layout that is given in full."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from cluster_specs import Cluster
 from cluster_specs.errors import InputError
 from costmodel.engines import ENGINES
-from planner.decisions import Chunk
+from planner.decisions import Chunk, even_bounds
 from planner.graph.analysis import can_cut_context, mixes_samples
 from planner.graph.ir import BATCH, SEQ, Graph
 from planner.job import Job, Request
@@ -76,7 +75,8 @@ def batch_fault(graph: Graph, job: Job, dp: int, micro_batch: int) -> str | None
 def context_styles(graph: Graph, job: Job) -> list[str]:
     """Those that the engine has and the model allows. A ring cannot pass masks or whole score matrices along."""
     attention = [node for node in graph.nodes if OPS[node.op].rotates]
-    plain = any(len(node.inputs) > 3 or not node.attrs.get("flash", True) for node in attention)
+    masked = any(len(node.inputs) > 3 and not node.attrs.get("sinks") for node in attention)
+    plain = masked or not all(node.attrs.get("flash", True) for node in attention)
     return [style for style in ENGINES[job.engine].context_styles if not (style == "ring" and plain)]
 
 
@@ -103,14 +103,3 @@ def checked_sharding(graph: Graph, job: Job, mesh: Mesh, sequence_parallel: bool
     if not used >= set(mesh.axes("tp")):
         raise InputError(f"tp: the weights of {graph.name} cannot be split {tp} ways. Use a smaller tp.")
     return sharding
-
-
-@lru_cache(maxsize=1024)
-def even_bounds(graph: Graph, chunks: int) -> tuple[int, ...]:
-    """Equal numbers of layers. The first and last chunk, which also have the embedding and the head, get the fewest."""
-    starts = [position for position, layer in enumerate(graph.layers) if layer.block.role == "layer"]
-    if chunks > max(1, len(starts)):
-        raise InputError(f"pp x virtual_stages = {chunks} is more than the {len(starts)} layers of {graph.name}.")
-    longer = sorted(range(chunks), key=lambda index: abs(2 * index - chunks + 1))[: len(starts) % chunks]
-    counts = [len(starts) // chunks + (index in longer) for index in range(chunks)]
-    return (0, *(starts[count] for count in accumulate(counts[:-1])), len(graph.layers))

@@ -60,7 +60,7 @@ def block_memory(block: BlockProgram, geometry: Geometry) -> BlockMemory:
     memory = BlockMemory({}, {}, {}, {}, sizes, dict.fromkeys(Kind, 0.0))
     held: set[int] = set()
     for phase in Phase:
-        memory.taken[phase] = [value and bind(value) for value in incoming.get(phase, ())]
+        memory.taken[phase] = [bind(value) if value else None for value in incoming.get(phase, ())]
         border.update(buffer for buffer in memory.taken[phase] if buffer is not None)
         peak = live = 0.0
         for task, dead in zip(block.tasks(phase), block.liveness.dead_after[phase]):
@@ -75,7 +75,7 @@ def block_memory(block: BlockProgram, geometry: Geometry) -> BlockMemory:
                         live += 0.0 if shared else sizes[buffer]
             peak = max(peak, live)
             live -= sum([unbind(value) for value in dead])
-        memory.given[phase] = [value and buffers[value] for value in outgoing.get(phase, ())]
+        memory.given[phase] = [buffers[value] if value else None for value in outgoing.get(phase, ())]
         crossing = {buffer for buffer in memory.taken[phase] + memory.given[phase] if buffer is not None}
         border |= crossing
         for value in [value for value in buffers if value not in block.liveness.live_after[phase]]:

@@ -1,0 +1,183 @@
+"""The outer choices: the mesh, the micro-batch and the schedule, as far as the user has left them open."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import product
+from math import gcd, isqrt
+from typing import NamedTuple, TypeVar
+
+from cluster_specs import Cluster
+from cluster_specs.errors import InputError
+from costmodel.engines import ENGINES, Engine
+from planner.graph.analysis import can_cut_context
+from planner.graph.ir import SEQ, Graph
+from planner.job import Job, Request
+from planner.plans.standard import batch_fault, context_styles
+from planner.program.schedules import SCHEDULES, schedule_fault
+from planner.sharding.meshes import build_mesh
+from planner.sharding.standard import expert_factors, inner_tp
+from spmd_rules import Mesh
+
+_T = TypeVar("_T")
+
+
+class Family(NamedTuple):
+    """What decides how long a layer takes, whatever the numbers of replicas and stages.
+
+    `sharding` is "plain" or "sequence" for the two standard ones, or "searched".
+    """
+
+    tp: int
+    cp: int
+    ep: int
+    etp: int
+    sharding: str
+    context_style: str
+    recompute: str
+
+
+class Frame(NamedTuple):
+    family: Family
+    pp: int
+    dp: int
+    micro_batch: int
+
+
+class Pipeline(NamedTuple):
+    schedule: str
+    virtual_stages: int
+
+
+class Storage(NamedTuple):
+    zero: int
+    zero_group: int | None
+
+
+@lru_cache(maxsize=4096)
+def divisors(n: int) -> list[int]:
+    small = [d for d in range(1, isqrt(n) + 1) if n % d == 0]
+    return sorted({*small, *(n // d for d in small)})
+
+
+def _held(given: _T | None, options: list[_T]) -> list[_T]:
+    return options if given is None else [given]
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """`bounds` are the chunks', if the user has cut the model by hand."""
+
+    graph: Graph
+    cluster: Cluster
+    job: Job
+    given: Request
+    bounds: tuple[int, ...] = ()
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.job.engine]
+
+    @cached_property
+    def layers(self) -> int:
+        return max(1, sum(layer.block.role == "layer" for layer in self.graph.layers))
+
+    @cached_property
+    def recompute_modes(self) -> list[str]:
+        """From the fastest to the leanest."""
+        modes = [mode for mode in self.engine.recompute_modes if mode != "none" or not self.given.recompute_layers]
+        return _held(self.given.recompute, modes)
+
+    def micro_batches(self, frame: Frame) -> int:
+        return self.job.global_batch // (frame.dp * frame.micro_batch)
+
+    def mesh(self, family: Family, dp: int, pp: int = 1, zero_group: int | None = None) -> Mesh:
+        tp, cp, ep, etp = family[:4]
+        return build_mesh(dp, tp, pp, cp, ep, etp, zero_group, inner_tp(self.graph, tp))
+
+    def smallest_mesh(self, family: Family) -> Mesh:
+        """With no more replicas than the experts need."""
+        experts = family.ep * family.etp
+        return self.mesh(family, experts // gcd(experts, family.tp * family.cp))
+
+    def families(self) -> Iterator[Family]:
+        """The standard ones, without recompute."""
+        graph, given, devices = self.graph, self.given, self.cluster.devices
+        cuts_context = can_cut_context(graph) and context_styles(graph, self.job)
+        contexts = [
+            cp for cp in divisors(devices) if cp == 1 or (cuts_context and (self.job.seq_len or 1) % (2 * cp) == 0)
+        ]
+        experts = gcd(*(graph.sizes[factor] for factor in expert_factors(graph))) if self.engine.expert_parallel else 0
+        for tp, cp in product(_held(given.tp, divisors(devices)), _held(given.cp, contexts)):
+            sequence = _held(
+                given.sequence_parallel, list(self.engine.sequence_parallel) if SEQ in graph.sizes else [False]
+            )
+            styles = _held(given.context_style, context_styles(graph, self.job)) if cp > 1 else ["all-gather"]
+            for ep, etp, sp, style in product(
+                _held(given.ep, divisors(gcd(experts, devices)) if experts else [1]),
+                _held(given.etp, divisors(devices) if experts else [tp]),
+                sequence if tp > 1 else [False],
+                styles,
+            ):
+                if devices % (tp * cp) == 0 and devices % (ep * etp) == 0:
+                    yield Family(tp, cp, ep, etp, "sequence" if sp else "plain", style, "none")
+
+    def frames(self, family: Family) -> Iterator[Frame]:
+        for pp, dp, micro_batch in self._splits(family.tp * family.cp):
+            if (dp * family.tp * family.cp) % (family.ep * family.etp) == 0:
+                yield Frame(family, pp, dp, micro_batch)
+
+    @lru_cache(maxsize=512)  # noqa: B019  (a space lives as long as its search)
+    def _splits(self, model_devices: int) -> list[tuple[int, int, int]]:
+        given, rest = self.given, self.cluster.devices // model_devices
+        return [
+            (pp, rest // pp, micro_batch)
+            for pp in _held(given.pp, divisors(rest))
+            if rest % pp == 0 and given.dp in (None, rest // pp) and self.job.global_batch % (rest // pp) == 0
+            for micro_batch in _held(given.micro_batch, divisors(self.job.global_batch * pp // rest))
+            if not batch_fault(self.graph, self.job, rest // pp, micro_batch)
+            and self.pipelines(pp, self.job.global_batch * pp // (rest * micro_batch))
+        ]
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def pipelines(self, pp: int, micro_batches: int) -> list[Pipeline]:
+        given = self.given
+        schedules = _held(given.schedule, [s for s in SCHEDULES if s in self.engine.schedules] if pp > 1 else ["1f1b"])
+        most = len(self.bounds) - 1 if self.bounds else self.layers
+        return [
+            Pipeline(schedule, virtual)
+            for schedule in schedules
+            for virtual in _held(given.virtual_stages, list(range(1, most // pp + 1)))
+            if (pp * virtual == most if self.bounds else pp * virtual <= most)
+            and not schedule_fault(schedule, pp, virtual, micro_batches)
+        ]
+
+    def storages(self, frame: Frame) -> list[Storage]:
+        """From the roomiest to the leanest. Hybrid sharding is tried with the devices of one node."""
+        engine, replicas = self.engine, frame.dp * frame.family.cp
+        stages = [z for z in engine.zero_stages if frame.pp == 1 or z in engine.pipelined_zero_stages]
+        stages = _held(self.given.zero, stages if replicas > 1 else stages[:1])
+        local = self.cluster.devices_per_node // frame.family.tp
+        hybrid = [local] if 1 < local < replicas and replicas % local == 0 else []
+        found = []
+        for zero in stages:
+            for group in [self.given.zero_group] if self.given.zero_group else [*hybrid * (zero > 1), None]:
+                try:
+                    self.mesh(frame.family, frame.dp, frame.pp, group)
+                except InputError:
+                    continue
+                found.append(Storage(zero, group))
+        return found
+
+    def request(self, frame: Frame, pipeline: Pipeline, storage: Storage) -> Request:
+        """What `estimate` would be given for this standard layout."""
+        family = frame.family
+        layout = dict(zip(("tp", "cp", "ep", "etp"), family)) | {
+            "dp": frame.dp,
+            "pp": frame.pp,
+            "micro_batch": frame.micro_batch,
+            "sequence_parallel": family.sharding == "sequence",
+            "context_style": family.context_style,
+            "recompute": family.recompute,
+        }
+        return self.given.model_copy(update=layout | pipeline._asdict() | storage._asdict())
