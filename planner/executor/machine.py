@@ -206,16 +206,22 @@ class Machine:
         if visit.layer:
             stage.moment.layer, stage.moment.repeat = visit.layer.label, visit.layer.repeat
         # As a caller does, hold what crosses the block's border until the block returns.
-        border = [
-            frame[value] for value in (*block.inputs, *block.outputs, *block.gradients.values()) if value in frame
-        ]
+        _mark_crossing(frame[value] for value in (*block.inputs, *block.gradients.values()) if value in frame)
+        border = [shards for shards in frame.values() if shards.allocation and shards.allocation.crosses]
         stage.run(block, phase, frame)
         results = [frame[value] for value in block.results(phase)]
+        _mark_crossing(results)
         for value in [value for value in frame if value not in block.liveness.live_after[phase]]:
             del frame[value]
         del border
         self.layer_time_s[visit.layer, phase] += stage.kernel_time_s - started_s
         return results
+
+
+def _mark_crossing(values: Iterable[Shards]) -> None:
+    for shards in values:
+        if shards.allocation:
+            shards.allocation.crosses = True
 
 
 def _add_gradients(named: dict[str, Shards], gradients: Iterable[tuple[str, Shards]]) -> None:

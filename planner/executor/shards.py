@@ -30,6 +30,7 @@ class Allocation:
 
     def __init__(self, meter: Meter, nbytes: Array) -> None:
         self.meter, self.nbytes = meter, nbytes
+        self.crosses = False  # the border of a block
         meter.live_nbytes += nbytes
         np.maximum(meter.peak_nbytes, meter.live_nbytes, out=meter.peak_nbytes)
 

@@ -79,15 +79,16 @@ def _train_both(
         ours, theirs = (_step(machine, batch, trace) for machine in machines)
         differences += [
             d._replace(where=f"{d.where} in step {step + 1}")
-            for kind in theirs
-            for d in _differences(kind, ours[kind], theirs[kind])
+            for (kind, actual), (_, expected) in zip(ours, theirs)
+            for d in _differences(kind, actual, expected)
         ]
         if any(difference.error > TOLERANCE for difference in differences):
             break
     return machines[0], differences
 
 
-def _step(machine: Machine, batch: Mapping[Tensor, Array], trace: bool) -> dict[str, Copies]:
+def _step(machine: Machine, batch: Mapping[Tensor, Array], trace: bool) -> list[tuple[str, Copies]]:
+    """What a step computes, kind by kind, in the order in which a fault spreads."""
     seen: dict[Kind, dict[str, list[Array]]] = {Kind.VALUE: {}, Kind.GRADIENT: {}}
     counts = Counter[tuple[Kind, str]]()
 
@@ -109,13 +110,13 @@ def _step(machine: Machine, batch: Mapping[Tensor, Array], trace: bool) -> dict[
     gradients = machine.copies(Kind.GRADIENT)
     machine.update()
     once = {kind: {name: x for name, x in found.items() if counts[kind, name] == 1} for kind, found in seen.items()}
-    return {
-        "the value": once[Kind.VALUE],
-        "the": {"loss": [np.array(machine.loss())]},
-        "the gradient arriving at": once[Kind.GRADIENT],
-        "the gradient of": gradients,
-        "the updated weight": machine.copies(Kind.PARAMETER),
-    }
+    return [
+        ("the value", once[Kind.VALUE]),
+        ("the", {"loss": [np.array(machine.loss())]}),
+        ("the gradient of", once[Kind.GRADIENT]),
+        ("the gradient of", gradients),
+        ("the updated weight", machine.copies(Kind.PARAMETER)),
+    ]
 
 
 def _differences(kind: str, ours: Copies, theirs: Copies) -> Iterator[Difference]:

@@ -26,6 +26,6 @@ def layer_times(machine: Machine, estimator: Estimator) -> list[dict[str, Any]]:
             row: dict[str, Any] = {"layer": layer.name}
             for direction, phases in _DIRECTIONS.items():
                 row[f"{direction}_s"] = sum(machine.layer_time_s[layer, phase] for phase in phases) / runs
-                row[f"{direction}_s_predicted"] = sum(predicted_s(block, phase) for phase in phases)
+                row[f"predicted_{direction}_s"] = sum(predicted_s(block, phase) for phase in phases)
             rows.append(row)
     return rows
