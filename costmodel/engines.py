@@ -1,29 +1,16 @@
-"""Engine profiles: what each trainer can express, which passes it applies, and its physical constants."""
+"""Engine profiles: which passes each trainer applies, and its physical constants."""
 
 from dataclasses import dataclass, replace
 
 from cluster_specs.errors import InputError, did_you_mean
+from costmodel.capabilities import CAPABILITIES, Capabilities
 
 GIB = 2**30
-ALL_SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 
 
 @dataclass(frozen=True)
-class Engine:
+class Engine(Capabilities):
     name: str
-
-    # What it can run.
-    per_op_layouts: bool = False
-    schedules: tuple[str, ...] = ALL_SCHEDULES
-    zero_stages: tuple[int, ...] = (0, 1, 2, 3)
-    pipelined_zero_stages: tuple[int, ...] = (0, 1, 2, 3)
-    recompute_modes: tuple[str, ...] = ("none", "selective", "full")
-    context_styles: tuple[str, ...] = ("ring", "all-to-all", "all-gather")
-    sequence_parallel: tuple[bool, ...] = (False, True)
-    expert_parallel: bool = True
-    uneven_pieces: bool = True  # heads and widths need not divide by tp
-    uneven_stages: bool = True
-    partial_recompute: bool = True  # some of a stage's layers, rather than all or none
 
     # What it does to the program.
     passes: frozenset[str] = frozenset(
@@ -45,26 +32,21 @@ class Engine:
 _FSDP = Engine("fsdp")
 _MEGATRON = Engine(
     "megatron",
-    schedules=("1f1b", "interleaved"),
-    zero_stages=(0, 1),
-    uneven_pieces=False,
     passes=_FSDP.passes | {"regather", "fuse_elementwise", "fuse_accumulation", "in_place"},
     fp32_reduction=True,
 )
 
 ENGINES = {
-    engine.name: engine
+    engine.name: replace(engine, **vars(CAPABILITIES.get(engine.name, Capabilities())))
     for engine in (
-        replace(_FSDP, name="torch", per_op_layouts=True),
+        replace(_FSDP, name="torch"),
         _FSDP,
         _MEGATRON,
         replace(_MEGATRON, name="nemo", tensor_overlap=0.7, pipeline_overlap=1.0),
-        replace(_FSDP, name="torchtitan", zero_stages=(0, 2, 3), uneven_pieces=False, partial_recompute=False),
-        replace(
-            _MEGATRON, name="deepspeed", schedules=("1f1b",), zero_stages=(0, 1, 2, 3), pipelined_zero_stages=(0, 1)
-        ),
-        replace(_MEGATRON, name="nanotron", schedules=("gpipe", "1f1b")),
-        replace(_MEGATRON, name="aa-scaling", schedules=("1f1b",)),
+        replace(_FSDP, name="torchtitan"),
+        replace(_MEGATRON, name="deepspeed"),
+        replace(_MEGATRON, name="nanotron"),
+        replace(_MEGATRON, name="aa-scaling"),
         Engine("generic"),
     )
 }
