@@ -37,8 +37,13 @@ def _reached(found: set[Tensor], edges: list[tuple[Tensor, Tensor]]) -> set[Tens
 
 @lru_cache(maxsize=64)
 def whole_factors(graph: Graph) -> frozenset[str]:
-    """Factors that some op cannot cut."""
-    return frozenset(node.factor_of[label] for node in graph.nodes for label in node.rule.whole)
+    """Factors that some op cannot cut. What a slice yields does not count: it can be cut at no cost afterwards."""
+    return frozenset(
+        node.factor_of[label]
+        for node in graph.nodes
+        for label in node.rule.whole
+        if not (node.op == "slice" and label in node.rule.output_labels[0])
+    )
 
 
 def _mixes(node: Node, factor: str) -> bool:
