@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from itertools import accumulate, pairwise
 from typing import Any
 
 from planner.graph.tracer import Ref
@@ -31,9 +32,14 @@ def attention(b: DecoderBuilder, x: Ref, layers: range) -> Ref:
 def _heads(b: DecoderBuilder, x: Ref, rotary: dict[str, Any]) -> tuple[Ref, Ref, Ref]:
     spec, size = b.spec, b.spec.head_size
     widths = [heads * size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-    if spec.qkv_by_head:
+    if spec.qkv_by_head and spec.kv_heads > 1:
         fused = b.per_token(b.project(x, sum(widths), spec.names.qkv[0], spec.qkv_bias), spec.kv_heads, -1, size)
         q, k, v = b.split(fused, [spec.heads // spec.kv_heads, 1, 1], axis=3)
+    elif len(spec.names.qkv) == 1 and spec.kv_heads < spec.heads:
+        # No cut of this weight keeps queries with their keys. Slices, unlike a split, let the heads be cut anew.
+        fused = b.project(x, sum(widths), spec.names.qkv[0], spec.qkv_bias)
+        ends = pairwise(accumulate(widths, initial=0))
+        q, k, v = (b.slice(fused, axes=[-1], starts=[start], ends=[end]) for start, end in ends)
     else:
         q, k, v = b.project_each(x, widths, spec.names.qkv, spec.qkv_bias)
     if spec.qk_norm == "all":

@@ -42,6 +42,6 @@ def llama_like(
 def gpt_like(
     layers: int, hidden: int, ffn_hidden: int, heads: int, kv_heads: int, vocab: int, max_positions: int, **more: Any
 ) -> Decoder:
-    traits = GPT2_TRAITS | {"head_size": hidden // heads, "activation": "gelu_tanh", "tied_embeddings": True}
-    traits |= {"qkv_by_head": kv_heads != heads} | more
+    traits: dict[str, Any] = {"head_size": hidden // heads, "activation": "gelu_tanh", "tied_embeddings": True}
+    traits |= {**GPT2_TRAITS, "qkv_by_head": kv_heads != heads, **more}
     return Decoder(layers, hidden, ffn_hidden, heads, kv_heads, vocab=vocab, max_positions=max_positions, **traits)

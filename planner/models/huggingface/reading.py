@@ -33,8 +33,8 @@ def read_decoder(given: Mapping[str, Any], source: str) -> Decoder:
 
 
 def _refuse_misspellings(given: Mapping[str, Any], absent: list[str]) -> None:
-    for key in given:
-        if key not in _KNOWN_KEYS and (meant := get_close_matches(str(key)[:60], absent, 1, _MISSPELLING_LIKENESS)):
+    for key in (str(key) for key in given if key not in _KNOWN_KEYS):
+        if not key.startswith("_") and (meant := get_close_matches(key[:60], absent, 1, _MISSPELLING_LIKENESS)):
             raise InputError(f"unknown key {quoted(key)}. Did you mean '{meant[0]}'? If not, give that key too.")
 
 

@@ -1,0 +1,156 @@
+"""The kinds of source, bad configs, and weights from a folder."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cluster_specs.errors import InputError, InputWarning
+from planner import SGD, Plan, Trainer, estimate, load_model
+from planner.models.huggingface.presets import presets
+
+CONFIGS = Path(__file__).parents[3] / "configs" / "models"
+LLAMA, GPT2, MIXTRAL = (
+    json.loads((CONFIGS / f"tiny-{name}.json").read_text()) for name in ("llama", "gpt2", "mixtral")
+)
+NEOX = LLAMA | {"model_type": "gpt_neox", "hidden_size": 128}
+
+
+def test_every_preset_loads_without_torch():
+    script = (
+        f"import sys, planner; [planner.load_model(name) for name in {list(presets())}]; "
+        "assert not {'torch', 'transformers', 'onnx'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
+
+
+def test_a_source_gives_the_same_graph_each_time():
+    assert load_model("Llama3_8B") is load_model("llama-3-8b")
+    assert load_model("llama-3-8b").parameter_count() == 8_030_261_248
+    assert load_model(CONFIGS / "tiny-llama.json") is load_model(str(CONFIGS / "tiny-llama.json"))
+
+
+def test_an_edited_file_is_read_again(tmp_path):
+    counts = []
+    for layers in (1, 2):
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": layers}))
+        counts.append(load_model(tmp_path).parameter_count())
+    assert counts[0] < counts[1]
+
+
+def test_a_nested_text_model_is_planned_with_a_warning():
+    with pytest.warns(InputWarning, match="only the text model"):
+        graph = load_model({"model_type": "llava", "text_config": LLAMA, "vision_config": {}})
+    assert graph.parameter_count() == load_model(LLAMA).parameter_count()
+
+
+def test_what_is_left_out_is_said():
+    with pytest.warns(InputWarning, match="unquantised"):
+        load_model(LLAMA | {"quantization_config": {"quant_method": "fp8"}})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("lama-3-8b", "Did you mean 'llama-3-8b'"),
+        (str(CONFIGS / "tiny-lama.json"), "Did you mean 'tiny-llama.json'"),
+        (str(CONFIGS), "config.json: no such file"),
+        (__file__, "not valid JSON"),
+        (3, "not int"),
+        ({"hidden_size": 8}, "model_type is missing"),
+        (LLAMA | {"hidden_size": 60}, "does not divide into 8"),
+        (LLAMA | {"hidden_size": "wide"}, "hidden_size: should be a valid integer"),
+        (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers: should be less than or equal to 2048"),
+        (LLAMA | {"num_hidden_layers": None}, "num_hidden_layers"),
+        (LLAMA | {"num_key_value_heads": 3}, "cannot share 3"),
+        (LLAMA | {"head_dim": 7}, "pairs of features"),
+        (LLAMA | {"hidden_act": "sillu"}, "Did you mean 'silu'"),
+        (LLAMA | {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        (LLAMA | {"rope_scaling": {"type": "mrope"}}, "rope_scaling: type: 'mrope' is not known"),
+        (LLAMA | {"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        (LLAMA | {"rope_scaling": {"type": "longrope"}}, "must each have 4 entries"),
+        (LLAMA | {"model_type": "qwen2", "layer_types": ["full_attention"]}, "1 entries for 4 layers"),
+        ({"model_type": "llama", "num_hiden_layers": 2}, "Did you mean 'num_hidden_layers'"),
+        (GPT2 | {"n_embd": 0}, "n_embd: should be greater"),
+        (GPT2 | {"add_cross_attention": True}, "add_cross_attention: only false"),
+        (MIXTRAL | {"num_experts_per_tok": 9}, "cannot visit 9 of 8"),
+        (MIXTRAL | {"output_router_logits": True}, "output_router_logits: only false"),
+    ],
+)
+def test_a_bad_source_gets_a_clear_error(source, message):
+    with pytest.raises(InputError, match=message):
+        load_model(source)
+
+
+def test_options_that_a_source_does_not_take_are_refused():
+    with pytest.raises(InputError, match="takes no example_inputs"):
+        load_model("gpt2", example_inputs=(1,))
+
+
+def save(config, folder, dtype="float32", **options):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    model.to(getattr(torch, dtype)).save_pretrained(folder, **options)
+    return {name: tensor.float().numpy() for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [(GPT2, "float16"), (NEOX, "float32"), (MIXTRAL, "bfloat16"), (MIXTRAL | {"model_type": "qwen3_moe"}, "float32")],
+)
+def test_a_plan_file_finds_the_weights_of_a_folder(config, dtype, tmp_path):
+    state = save(config, tmp_path / "model", dtype, max_shard_size="500KB")
+    estimate(tmp_path / "model", "1x1xH100", global_batch=1, seq_len=4).save(tmp_path / "plan.json")
+    weights = Trainer(Plan.load(tmp_path / "plan.json"), SGD(lr=0.1)).weights()
+    assert set(weights) == set(state)
+    assert all(np.array_equal(weights[name], state[name]) for name in state)
+
+
+def test_damaged_weights_are_reported_when_they_are_needed(tmp_path):
+    save(LLAMA, tmp_path)
+    estimate(tmp_path, "1x1xH100", global_batch=1, seq_len=4).save(tmp_path / "plan.json")
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(InputError, match="changed since the plan was made"):
+        Trainer(Plan.load(tmp_path / "plan.json"), SGD(lr=0.1))
+    with pytest.raises(InputError, match="truncated"):
+        Trainer(estimate(tmp_path, "1x1xH100", global_batch=1, seq_len=4), SGD(lr=0.1))
+
+
+def test_an_index_cannot_point_outside_its_folder(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
+    with pytest.raises(InputError, match="in the same folder"):
+        load_model(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def real_gpt2():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        files = [hub.hf_hub_download("openai-community/gpt2", name) for name in ("config.json", "model.safetensors")]
+    except Exception as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+    return Path(files[0]).parent
+
+
+def test_a_hub_id_gives_the_model_without_its_weights(real_gpt2):
+    graph = load_model("openai-community/gpt2")
+    assert (graph.parameter_count(), graph.weights) == (124_439_808, None)
+
+
+@pytest.mark.slow
+def test_real_gpt2_on_a_two_by_two_mesh_has_the_loss_of_transformers(real_gpt2):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    tokens = np.array([[464, 3139, 286, 4881, 318, 6342, 13], [7454, 2402, 257, 640, 612, 373, 257]])
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(real_gpt2)
+        expected = model(torch.from_numpy(tokens), labels=torch.from_numpy(tokens)).loss.item()
+    del model
+    plan = estimate(real_gpt2, "1x4xH100", global_batch=2, seq_len=6, dp=2, tp=2, optimizer="sgd")
+    trainer = Trainer(plan, SGD(lr=0.0), dropout=False)
+    trainer.forward([tokens[:, :-1]])
+    assert trainer.backward(tokens[:, 1:]) == pytest.approx(expected, rel=1e-5)
