@@ -19,6 +19,7 @@ from planner.cli.commands.inspect import inspect
 from planner.cli.commands.plan import plan
 from planner.cli.commands.report import report
 from planner.cli.commands.schema import schema
+from planner.cli.commands.score import score
 from planner.cli.commands.sweep import sweep
 from planner.cli.commands.validate import validate
 from planner.cli.output import Status, complain
@@ -32,6 +33,7 @@ COMMANDS: list[Callable[..., None]] = [
     report,
     compare,
     sweep,
+    score,
     schema,
 ]
 _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")

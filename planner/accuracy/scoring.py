@@ -1,0 +1,128 @@
+"""Predictions for a table of runs, and how far they are from what was measured."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import mean
+from typing import Any, NamedTuple
+
+from planner.accuracy.run_plans import plan_of
+from planner.accuracy.runs import Entry, Run
+from planner.pricing.estimates import Estimate
+
+_LEAST_SWEEP = 4  # finished runs; among fewer, choosing well means little
+
+
+class Prediction(NamedTuple):
+    run: Run
+    step_time_s: float
+    allocated_gib: float
+    peak_memory_gib: float
+    fits: bool
+
+    @classmethod
+    def of(cls, run: Run, estimate: Estimate) -> "Prediction":
+        return cls(run, estimate.step_time_s, estimate.allocated_gib, estimate.peak_memory_gib, estimate.fits)
+
+    @property
+    def time_error(self) -> float | None:
+        """Predicted over measured, less one."""
+        measured_s = self.run.step_time_s if self.run.status != "oom" else None
+        return self.step_time_s / measured_s - 1 if measured_s else None
+
+    @property
+    def memory_error(self) -> float | None:
+        """Of live tensors. A reserved figure says more about the allocator's cache than about what is needed."""
+        measured_gib = self.run.peak_memory_gib if self.run.memory_kind == "allocated" else None
+        return self.allocated_gib / measured_gib - 1 if measured_gib and self.run.status != "oom" else None
+
+
+class Scored(NamedTuple):
+    """A row has a prediction or an error."""
+
+    id: str
+    prediction: Prediction | None
+    error: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        if not (found := self.prediction):
+            return {"id": self.id, "error": self.error}
+        figures = {name: getattr(found, name) for name in (*found._fields[1:], "time_error", "memory_error")}
+        return {"id": self.id} | {name: value for name, value in figures.items() if value is not None}
+
+
+def score(entry: Entry) -> Scored:
+    if not entry.run:
+        return Scored(entry.id, None, entry.error)
+    try:
+        return Scored(entry.id, Prediction.of(entry.run, plan_of(entry.run).estimate))
+    except ValueError as error:
+        return Scored(entry.id, None, f"{entry.where}: {error}")
+
+
+class SourceErrors(NamedTuple):
+    """Means over a source's runs: of the errors' sizes, but for `time_bias`, which keeps their signs."""
+
+    timed_runs: int
+    time_error: float | None
+    time_bias: float | None
+    memory_error: float | None
+
+
+class Errors(NamedTuple):
+    """docs/accuracy.md defines these. Each is None if the table has no measurement for it."""
+
+    time_error: float | None
+    memory_error: float | None
+    regret: float | None
+    oom_picks: int | None
+    false_fits: float | None
+    false_ooms: float | None
+    sources: dict[str, SourceErrors]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {"sources": {name: errors._asdict() for name, errors in self.sources.items()}}
+
+
+def errors_of(predictions: Sequence[Prediction]) -> Errors:
+    sources = {}
+    for name, own in _grouped(predictions, "source").items():
+        times = [each.time_error for each in own if each.time_error is not None]
+        memories = [abs(each.memory_error) for each in own if each.memory_error is not None]
+        if times or memories:
+            sources[name] = SourceErrors(len(times), _mean(map(abs, times)), _mean(times), _mean(memories))
+    sweeps = [sweep for name, sweep in _grouped(predictions, "sweep").items() if name]
+    choices = [_choice(sweep) for sweep in sweeps if sum(each.time_error is not None for each in sweep) >= _LEAST_SWEEP]
+    return Errors(
+        time_error=_mean(errors.time_error for errors in sources.values()),
+        memory_error=_mean(errors.memory_error for errors in sources.values()),
+        regret=_mean(regret for regret, _ in choices),
+        oom_picks=sum(failed for _, failed in choices) if choices else None,
+        false_fits=_mean(each.fits for each in predictions if each.run.status == "oom"),
+        false_ooms=_mean(
+            not each.fits for each in predictions if each.run.status == "ok" or each.time_error is not None
+        ),
+        sources=sources,
+    )
+
+
+def _choice(sweep: list[Prediction]) -> tuple[float, bool]:
+    """The regret of trying the runs in the predicted order, and whether the first one ran out of memory."""
+    ranked = sorted((each for each in sweep if each.fits), key=lambda each: each.step_time_s)
+
+    def times_s(runs: list[Prediction]) -> list[float]:
+        return [each.run.step_time_s or 0.0 for each in runs if each.time_error is not None]
+
+    chosen_s = [*times_s(ranked), max(times_s(sweep))][0]
+    return chosen_s / min(times_s(sweep)) - 1, bool(ranked) and ranked[0].run.status == "oom"
+
+
+def _grouped(predictions: Iterable[Prediction], column: str) -> dict[str, list[Prediction]]:
+    groups = defaultdict(list)
+    for each in predictions:
+        groups[getattr(each.run, column)].append(each)
+    return dict(sorted(groups.items()))
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [float(value) for value in values if value is not None]
+    return mean(known) if known else None
