@@ -1,5 +1,6 @@
 """A whole decoder: embedding, layers and head."""
 
+from dataclasses import asdict, replace
 from functools import lru_cache, partial
 
 from planner.graph.ir import INDEX, Graph
@@ -30,7 +31,7 @@ def _build(name: str, spec: Decoder, loss: str) -> Graph:
         if cap:
             logits = b.scale(b.tanh(logits / cap), by=cap, name="logits")
     aliases = {f"{names.head}.weight": table.name} if spec.tied_embeddings else {}
-    return b.build(logits, loss, aliases=aliases)
+    return replace(b.build(logits, loss, aliases=aliases), origin={"decoder": asdict(spec)})
 
 
 def _embedding(b: DecoderBuilder, ids: Ref, table: Ref) -> Ref:

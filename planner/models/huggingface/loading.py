@@ -1,5 +1,6 @@
 """From a config, wherever it is kept, to a graph."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -79,7 +80,13 @@ def from_config(config: Mapping[str, Any], loss: str | None = None, name: str = 
     for key, what in _LEFT_OUT.items():
         if config.get(key):
             warn(f"{source}: {key}: {what}.")
-    return build_decoder(name, spec, loss)
+    return _with_config(build_decoder(name, spec, loss), json.dumps(dict(text), default=str, skipkeys=True))
+
+
+@lru_cache(maxsize=128)
+def _with_config(graph: Graph, config: str) -> Graph:
+    """Trainers build the model from its config, so a plan carries that."""
+    return replace(graph, origin={**graph.origin, "config": json.loads(config)})
 
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
