@@ -90,6 +90,11 @@ class Tracer:
 
     def ops(self, op: str, *inputs: Ref, name: str | Sequence[str] | None = None, **attrs: Any) -> tuple[Ref, ...]:
         """Add an op with any number of results."""
+        return self._record(op, inputs, name, attrs)
+
+    def _record(
+        self, op: str, inputs: Sequence[Ref], name: str | Sequence[str] | None, attrs: dict[str, Any]
+    ) -> tuple[Ref, ...]:
         if op not in OPS:
             raise InputError(f"there is no op {op!r}.{did_you_mean(op, OPS)}")
         if not all(isinstance(ref, Ref) and ref.tracer is self for ref in inputs):
@@ -108,7 +113,8 @@ class Tracer:
             raise InputError(self._with_symbols(f"{name or self._fresh_name(op)}: {error}")) from None
 
         results, residuals = len(rule.outputs), definition.residuals(rule, attrs)
-        dtypes = [definition.dtype([t.dtype for t in tensors], attrs)] * results + [dtype for _, dtype in residuals]
+        dtypes = attrs.get("dtypes") or [definition.dtype([t.dtype for t in tensors], attrs)] * results
+        dtypes = [*dtypes, *(dtype for _, dtype in residuals)]
         rule = replace(rule, outputs=rule.outputs + tuple(dims for dims, _ in residuals))
         factors = {label: self._dim(size) for label, size in rule.sizes.items()}
         for tensor, dims in zip(tensors, rule.inputs):

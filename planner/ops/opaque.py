@@ -1,0 +1,115 @@
+"""An op that an importer has no rule for. It is never cut, unless its rows are known to be independent.
+
+Its attributes: `name`, `results` (their shapes) and `dtypes`, `flops` at those shapes, `rowwise` (the inputs whose
+first dimension it keeps, treating each index by itself) and `call` (how PyTorch runs it, if it can).
+"""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+from costmodel.records import Kernel
+from planner.graph.ir import Array, Node
+from planner.ops.op import Gradient, Work, define
+from planner.ops.site import Site
+from spmd_rules.notation import Shape, declare, dim_labels, rule_of, written
+from spmd_rules.rule import Rule
+
+
+@rule_of("opaque")
+def _rule(given: list[Shape], results: Sequence[Shape], rowwise: Sequence[int] = (), **_: Any) -> Rule:
+    """Results that begin like the first input share that dimension even if it stays whole, so the batch goes on."""
+    tensors = [*given, *results]
+    labels = [dim_labels(len(shape), f"t{at}d") for at, shape in enumerate(tensors)]
+    sharing = rowwise or range(len(given))[:1]
+    for at in (*sharing, *range(len(given), len(tensors))) if sharing else ():
+        if labels[at] and tuple(tensors[at][:1]) == tensors[sharing[0]][:1]:
+            labels[at][0] = "rows"
+    sizes = {label: size for names, shape in zip(labels, tensors) for label, size in zip(names, shape)}
+    rigid = set(sizes) - ({"rows"} if rowwise else set())
+    return declare(f"{written(*labels[: len(given)])} -> {written(*labels[len(given) :])}", given, rigid, rigid, sizes)
+
+
+def _flops(site: Site) -> float:
+    return float(site.attrs.get("flops", 0) * prod(site.output_shapes[0]) / prod(site.attrs["results"][0]))
+
+
+def _work(products: int) -> Work:
+    def work(site: Site, nbytes: float) -> list[Kernel]:
+        flops = products * _flops(site)
+        side = max(1, round((flops / 2) ** (1 / 3)))
+        if flops:
+            return [Kernel("matmul", flops, nbytes, site.dtype, (1, side, side, side))]
+        return [Kernel("memory", 0.0, nbytes, site.dtype)]
+
+    return work
+
+
+def call_in_torch(attrs: Mapping[str, Any], *tensors: Any) -> list[Any]:
+    """`call` holds the operator's full name and its arguments, with `{"input": i}` for each tensor."""
+    refusal = NotImplementedError(f"the op {attrs['name']} has no rule, and no kernel that can run here")
+    try:
+        import torch
+
+        namespace, name, overload = attrs["call"][0].split(".")
+        operator = getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    except (ImportError, KeyError, AttributeError):
+        raise refusal from None
+    # A plan file may name any operator, so only pure functions of tensors are run.
+    schema = operator._schema
+    if (
+        schema.is_mutable
+        or not tensors
+        or not schema.returns
+        or any("Tensor" not in str(r.type) for r in schema.returns)
+    ):
+        raise refusal
+
+    def filled(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [filled(item) for item in argument]
+        return tensors[argument["input"]] if isinstance(argument, dict) else argument
+
+    try:
+        results = operator(**{key: filled(argument) for key, argument in attrs["call"][1].items()})
+    except (RuntimeError, IndexError) as error:
+        raise NotImplementedError(f"{refusal}: {str(error).partition(chr(10))[0]}") from None
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def _tensors(arrays: Sequence[Array]) -> list[Any]:
+    try:
+        import torch
+    except ImportError:
+        return []
+    return [torch.tensor(array.copy()) for array in arrays]
+
+
+def _forward(site: Site, *inputs: Array) -> tuple[Array, ...]:
+    results = call_in_torch(site.attrs, *_tensors(inputs))
+    return tuple(
+        result.numpy().astype("float64" if tensor.is_float else tensor.dtype)
+        for result, tensor in zip(results, site.node.outputs)
+    )
+
+
+def _gradients(node: Node) -> list[Gradient]:
+    floats = tuple(at for at, tensor in enumerate(node.inputs) if tensor.is_float)
+
+    def kernel(site: Site, *operands: Array) -> tuple[Array, ...]:
+        import torch
+
+        incoming, inputs = operands[: len(node.outputs)], _tensors(operands[len(node.outputs) :])
+        varied = [inputs[at].requires_grad_() for at in floats]
+        results = call_in_torch(site.attrs, *inputs)
+        total = sum((y * torch.tensor(dy.copy())).sum() for y, dy in zip(results, incoming) if y.requires_grad)
+        try:
+            found = torch.autograd.grad(total, varied, materialize_grads=True)  # type: ignore[arg-type]
+        except (RuntimeError, TypeError):
+            raise NotImplementedError(f"the op {site.attrs['name']} has no rule, and no gradient in PyTorch") from None
+        return tuple(gradient.numpy() for gradient in found)
+
+    return [Gradient(floats, kernel, tuple(range(len(node.inputs))), work=_work(2))] if floats else []
+
+
+define("opaque", _forward, _gradients, work=_work(1), flops=_flops, dtype=lambda _, attrs: attrs["dtypes"][0])
