@@ -3,14 +3,14 @@
 Each command is a function in a file of its own. It imports what it needs when it runs, so that `--help` is quick.
 """
 
-import sys
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from planner.cli.commands.cluster import cluster
 from planner.cli.commands.compare import compare
@@ -20,6 +20,7 @@ from planner.cli.commands.plan import plan
 from planner.cli.commands.report import report
 from planner.cli.commands.schema import schema
 from planner.cli.commands.score import score
+from planner.cli.commands.split import split
 from planner.cli.commands.sweep import sweep
 from planner.cli.commands.validate import validate
 from planner.cli.output import Status, complain
@@ -30,6 +31,7 @@ COMMANDS: list[Callable[..., None]] = [
     estimate,
     inspect,
     validate,
+    split,
     report,
     compare,
     sweep,
@@ -41,11 +43,10 @@ _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-com
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    words = _with_command(list(sys.argv[1:] if arguments is None else arguments))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: complain("warning", str(message))
         try:
-            _application()(words, prog_name="plan-model")
+            _application()(arguments, prog_name="plan-model")
         except SystemExit as stop:
             return int(stop.code or Status.DONE)
         except NoPlanFitsError as error:
@@ -57,13 +58,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return Status.DONE
 
 
-def _with_command(words: list[str]) -> list[str]:
-    """`plan` is the default. A near miss of another command is left for Typer to correct."""
-    names = [command.__name__ for command in COMMANDS] + ["cluster"]
-    if not words or words[0] in (*names, *_OWN_OPTIONS):
-        return words
-    misspelt = words[0].isalpha() and get_close_matches(words[0], names, cutoff=0.75) and not Path(words[0]).exists()
-    return words if misspelt else ["plan", *words]
+class _PlanByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A near miss of a command's name is left for Typer to correct."""
+        if args and args[0] not in (*self.commands, *_OWN_OPTIONS):
+            word = args[0]
+            if not (word.isalpha() and get_close_matches(word, self.commands, cutoff=0.75)) or os.path.exists(word):
+                args = ["plan", *args]
+        return super().parse_args(ctx, args)
 
 
 def _print_version(asked: bool) -> None:
@@ -89,6 +91,7 @@ def _root(
 
 def _application() -> typer.Typer:
     application = typer.Typer(
+        cls=_PlanByDefault,
         callback=_root,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

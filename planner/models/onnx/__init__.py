@@ -1,0 +1,1 @@
+"""ONNX models. Only `weights` can be imported without the onnx package."""
