@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from planner.executor.trainer import Trainer
     from planner.graph.builder import GraphBuilder
     from planner.models import load_model
+    from planner.ops.custom import register_op
     from planner.plans.plan import Plan
     from planner.sharding.parallel_graph import propagate
     from planner.validation.validator import validate
@@ -25,6 +26,7 @@ _HOMES = {
     "load_model": "models",
     "plan": "api",
     "propagate": "sharding.parallel_graph",
+    "register_op": "ops.custom",
     "validate": "validation.validator",
 }
 
@@ -39,6 +41,7 @@ __all__ = [
     "load_model",
     "plan",
     "propagate",
+    "register_op",
     "validate",
 ]
 

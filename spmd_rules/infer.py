@@ -1,6 +1,7 @@
 """From the layouts of some of an op's tensors to the layouts of all of them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from spmd_rules.errors import ShardingError
 from spmd_rules.layout import Layout
 from spmd_rules.mesh import Axes, Mesh
-from spmd_rules.notation import rule_for
+from spmd_rules.notation import Shape, rule_for
 from spmd_rules.rule import DEFERRED, PARTIAL, Dims, Rule, Strategy
 from spmd_rules.spec import TensorSpec
 
@@ -23,6 +24,7 @@ class Inference:
 
 def infer_forward(op: str, mesh: Mesh, inputs: Sequence[TensorSpec], **attrs: Any) -> Inference:
     """Follow the inputs' layouts. Where they conflict, the larger tensor keeps its own."""
+    _check_types(mesh, inputs)
     rule = rule_for(op, [spec.shape for spec in inputs], **attrs)
     strategy = _follow(rule, mesh, inputs, rule.inputs)
     partial_op = rule.reduction if any(label in rule.reduced for _, label in strategy) else None
@@ -38,6 +40,7 @@ def infer_reverse(
     op: str, mesh: Mesh, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], **attrs: Any
 ) -> Inference:
     """Follow the outputs' layouts, changing those that the op cannot produce. Only the inputs' shapes are read."""
+    _check_types(mesh, inputs, outputs)
     rule = rule_for(op, [spec.shape for spec in inputs], **attrs)
     _check_shapes(op, "outputs", outputs, rule)
     strategy = _follow(rule, mesh, outputs, rule.outputs)
@@ -53,8 +56,9 @@ def infer_reverse(
 
 def infer_grad(op: str, mesh: Mesh, inputs: Sequence[TensorSpec], **attrs: Any) -> Inference:
     """Given the op's inputs and then its outputs' gradients, find the gradients of the differentiable inputs."""
-    count = 1 if op == "split" else len(inputs) - 1
-    rule = rule_for(op, [spec.shape for spec in inputs[:count]], **attrs)
+    _check_types(mesh, inputs)
+    rule = _rule_of_leading(op, [spec.shape for spec in inputs], attrs)
+    count = len(rule.inputs)
     _check_shapes(op, "output gradients", inputs[count:], rule)
     strategy = _follow(rule, mesh, inputs, rule.inputs + rule.outputs)
     if inputs[count].partial_op == "sum":
@@ -65,6 +69,18 @@ def infer_grad(op: str, mesh: Mesh, inputs: Sequence[TensorSpec], **attrs: Any) 
         _specs(rule, mesh, rule.inputs + rule.outputs, layouts.inputs + layouts.output_gradients),
         tuple(spec for position, spec in enumerate(gradients) if position not in rule.no_gradient),
     )
+
+
+def _rule_of_leading(op: str, shapes: list[Shape], attrs: dict[str, Any]) -> Rule:
+    """The rule for as many of the shapes as the op takes, with at least one left over."""
+    try:
+        return rule_for(op, shapes[:-1], **attrs)
+    except ShardingError:
+        for count in range(len(shapes) - 2, 0, -1):
+            with suppress(ShardingError):
+                if len((rule := rule_for(op, shapes[:count], **attrs)).outputs) == len(shapes) - count:
+                    return rule
+        raise
 
 
 def _follow(rule: Rule, mesh: Mesh, specs: Sequence[TensorSpec], tensors: Sequence[Dims]) -> Strategy:
@@ -115,6 +131,14 @@ def _axes_on(label: str, strategy: Strategy) -> Axes:
 
 def _unused(axes: Axes, strategy: Strategy) -> Axes:
     return tuple(axis for axis in axes if axis not in dict(strategy))
+
+
+def _check_types(mesh: object, *sides: object) -> None:
+    if not isinstance(mesh, Mesh):
+        raise ShardingError(f"the mesh must be a Mesh, such as Mesh((2, 4)), not {mesh!r}")
+    for specs in sides:
+        if not isinstance(specs, Sequence) or not all(isinstance(spec, TensorSpec) for spec in specs):
+            raise ShardingError(f"an op's tensors are a list of TensorSpec, not {specs!r}")
 
 
 def _check_shapes(op: str, what: str, specs: Sequence[TensorSpec], rule: Rule) -> None:

@@ -23,8 +23,8 @@ class Mesh:
         names: Sequence[str] | None = None,
         groups: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        if not all(isinstance(size, Integral) and size > 0 for size in shape):
-            raise ShardingError(f"mesh sizes must be positive integers, not {tuple(shape)}")
+        if not isinstance(shape, Iterable) or not all(isinstance(size, Integral) and size > 0 for size in shape):
+            raise ShardingError(f"a mesh's shape is a tuple of positive integers, not {shape!r}")
         self.shape = tuple(map(int, shape))
         self.names = tuple(map(str, range(len(shape)) if names is None else names))
         if len(set(self.names)) != len(self.names) or len(self.names) != len(self.shape):

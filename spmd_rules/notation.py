@@ -91,9 +91,9 @@ def declare(
     return Rule(without_ones(spread), without_ones(results), rigid, labels(fixed), sizes=known, **traits)
 
 
-def register_rule(op: str, rule: str | RuleFunction, *, whole: str = "") -> None:
+def register_rule(op: str, rule: str | RuleFunction, *, whole: str = "", replace: bool = False) -> None:
     """Add an op's rule: a notation with the labels that must stay `whole`, or a function of (shapes, **attrs)."""
-    if op in RULES:
+    if op in RULES and not replace:
         raise ShardingError(f"{op} already has a rule; choose another name")
     if isinstance(rule, str):
         notation = rule
@@ -120,7 +120,7 @@ def rule_for(op: str, shapes: Sequence[Sequence[int]], **attrs: Any) -> Rule:
         return RULES[op]([tuple(shape) for shape in shapes], **attrs)
     except ShardingError as error:
         raise ShardingError(f"{op}: {error}") from None
-    except (TypeError, IndexError) as error:
+    except (TypeError, IndexError, ZeroDivisionError) as error:
         takes = ", ".join(list(inspect.signature(RULES[op]).parameters)[1:]) or "none"
         raise ShardingError(f"{op}: bad inputs or attributes {attrs} ({error}); its attributes are: {takes}") from None
 

@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 
 def reshard(mesh: Mesh, source: TensorSpec, target: TensorSpec) -> tuple[Step, ...]:
-    """A cheapest sequence of steps between two layouts of one tensor."""
+    """The steps between two layouts of one tensor that send the fewest bytes, of those that touch only what differs."""
     if source.shape != target.shape:
         raise ShardingError(f"resharding keeps the shape, but {source.shape} is not {target.shape}")
     return reshard_path(source.layout(mesh), target.layout(mesh), mesh)

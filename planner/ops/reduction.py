@@ -41,12 +41,18 @@ def _max(site: Site, x: Array) -> Any:
     return np.reshape(x.max(_axes(site)), site.output_shapes[0])
 
 
+def _max_gradient(site: Site, dy: Array, x: Array, y: Array) -> Any:
+    """As in `torch.amax`, elements that tie share the gradient."""
+    wins = x == _spread(site, y)
+    return _spread(site, dy) * wins / wins.sum(_axes(site), keepdims=True)
+
+
 _MEAN_GRADIENT = Gradient((0,), lambda site, dy: _spread(site, dy) / site.full_count(_averaged_labels(site)))
 
 define("sum", _sum, [Gradient((0,), _spread)])
 define("mean", _mean, [_MEAN_GRADIENT])
-# Every element that ties for the maximum gets the whole gradient: counting the ties would need another collective.
-define("max", _max, [Gradient((0,), lambda site, dy, x, y: _spread(site, dy) * (x == _spread(site, y)), (0,), (0,))])
+# Counting the ties across devices would need another collective.
+define("max", _max, [Gradient((0,), _max_gradient, (0,), (0,))], prepare=lambda shapes, attrs: attrs | {"local": True})
 
 # Batch norm's statistics: the one mean over samples that may be taken a micro-batch at a time.
 register_rule("batch_mean", RULES["mean"])

@@ -28,11 +28,15 @@ def einsum(shapes: list[Shape], equation: str) -> Rule:
     return declare(notation, shapes, linear=tuple((i,) for i in range(len(shapes))))
 
 
-def _reduce(how: str, shapes: list[Shape], axes: int | Sequence[int] | None = None, keepdims: bool = False) -> Rule:
+def _reduce(
+    how: str, shapes: list[Shape], axes: int | Sequence[int] | None = None, keepdims: bool = False, local: bool = False
+) -> Rule:
+    """A `local` kernel needs all that it reduces on one device."""
     labels, gone = dim_labels(len(shapes[0])), axes_of(axes, len(shapes[0]))
     kept = ["()" if i in gone else label for i, label in enumerate(labels) if keepdims or i not in gone]
-    commutes = ("max",) if how == "max" else ("sum", "mean")
-    return declare(f"{written(labels)} -> {written(kept)}", shapes, reduction=how, linear=((0,),), commutes=commutes)
+    whole, commutes = [labels[i] for i in gone if local], ("max",) if how == "max" else ("sum", "mean")
+    notation = f"{written(labels)} -> {written(kept)}"
+    return declare(notation, shapes, whole, reduction=how, linear=((0,),), commutes=commutes)
 
 
 for _how in ("sum", "mean", "max"):

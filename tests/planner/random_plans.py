@@ -8,6 +8,7 @@ import numpy as np
 from cluster_specs import load_cluster
 from planner import GraphBuilder, Plan
 from planner.decisions import Chunk
+from planner.executor.shards import scatter
 from planner.graph.analysis import can_cut_context, mixes_samples
 from planner.graph.ir import SEQ
 from planner.job import Job
@@ -179,3 +180,14 @@ def random_plan(rng, graph):
         for start, stop in pairwise(bounds)
     )
     return Plan(graph, cluster(dp * tp * cp * pp), job, mesh, micro_batch, schedule, chunks)
+
+
+def dealt(whole, tensor, layout, geometry):
+    """Each device's piece. A partial value is taken apart into random terms, which copies share."""
+    mesh, rng = geometry.mesh, np.random.default_rng(1)
+    if not layout.partial:
+        return scatter(whole, tensor, layout, geometry)
+    terms = rng.standard_normal((mesh.size(layout.partial), *whole.shape))
+    terms += (whole - getattr(terms, layout.partial_op)(0)) / (len(terms) if layout.partial_op == "sum" else 1)
+    pieces = [scatter(np.asarray(term), tensor, layout, geometry) for term in terms]
+    return [pieces[mesh.index(layout.partial, device)][rank] for rank, device in enumerate(mesh.devices())]

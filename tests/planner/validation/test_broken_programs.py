@@ -74,7 +74,7 @@ def test_a_dropped_reduction(suffix, phase, first):
     plan = llama_plan()
     program = edited(plan, without_reduction(suffix, phase))
     assert failure(plan, program).startswith(first)
-    with pytest.raises(ProgramError, match="all_reduce over .* does not lead"):
+    with pytest.raises(ProgramError, match=r"all_reduce over .* does not lead"):
         verify(program)
 
 

@@ -1,0 +1,76 @@
+"""Ops that users add."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cluster_specs.errors import InputError
+from costmodel.records import Kernel
+from planner.graph.ir import Array, Node
+from planner.ops.op import Gradient, Work, define
+from planner.ops.site import Site
+from spmd_rules.notation import RULES, register_rule
+
+_BACKWARD_OVER_FORWARD = 2
+_registered: set[str] = set()
+
+
+def register_op(
+    name: str,
+    rule: str,
+    kernel: Callable[..., Any],
+    gradient: Callable[..., Any],
+    *,
+    whole: str = "",
+    flops: Callable[..., float] | None = None,
+) -> None:
+    """Add an op, which `GraphBuilder` then has as a method. Registering it again replaces it.
+
+    `rule` is written like "b s h, h -> b s h". Any label may be cut but those in `whole`, and one that the outputs
+    lack is summed over. `kernel(*inputs, **attrs)` works on one device's numpy pieces. `gradient(*output gradients,
+    *inputs, **attrs)` returns a gradient for each input, and None for integers. `flops(*input shapes, **attrs)`
+    counts the forward pass's matrix arithmetic; without it, the op is priced as one pass over memory.
+    """
+    if name in RULES and name not in _registered:
+        raise InputError(f"register_op: {name!r} is built in. Choose another name.")
+    if not (isinstance(name, str) and name.isidentifier() and callable(kernel) and callable(gradient)):
+        raise InputError("register_op takes a name such as 'my_op', a rule, and functions for kernel and gradient.")
+    register_rule(name, rule, whole=whole, replace=name in _registered)
+    _registered.add(name)
+
+    def checked(what: str, results: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> tuple[Array, ...]:
+        if (found := [np.shape(result) for result in results]) != list(shapes):
+            raise InputError(f"the {what} of {name} returned the shapes {found}, but its rule gives {list(shapes)}.")
+        return tuple(map(np.asarray, results))
+
+    def forward(site: Site, *inputs: Array) -> tuple[Array, ...]:
+        return checked("kernel", _several(kernel(*inputs, **site.attrs)), site.output_shapes)
+
+    def backward(site: Site, *operands: Array) -> tuple[Array, ...]:
+        results, floats = _several(gradient(*operands, **site.attrs)), _float_inputs(site.node)
+        if len(results) != len(site.node.inputs):
+            raise InputError(f"the gradient of {name} must return one value for each of its inputs.")
+        return checked("gradient", [results[at] for at in floats], [site.input_shapes[at] for at in floats])
+
+    def forward_flops(site: Site) -> float:
+        return float(flops(*site.input_shapes, **site.attrs)) if flops else 0.0
+
+    def work(multiple: int) -> Work:
+        return lambda site, nbytes: [
+            Kernel("matmul" if flops else "memory", multiple * forward_flops(site), nbytes, site.dtype)
+        ]
+
+    def gradients(node: Node) -> list[Gradient]:
+        reads = tuple(range(len(node.inputs)))
+        return [Gradient(_float_inputs(node), backward, reads, work=work(_BACKWARD_OVER_FORWARD))]
+
+    define(name, forward, gradients, work=work(1), flops=forward_flops, heavy=flops is not None)
+
+
+def _several(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, tuple | list) else (results,)
+
+
+def _float_inputs(node: Node) -> tuple[int, ...]:
+    return tuple(at for at, tensor in enumerate(node.inputs) if tensor.is_float)
