@@ -209,7 +209,7 @@ def _rotary_rule(
     lists = frequencies["by_repeat"] if isinstance(frequencies, dict) else [frequencies]
     if any(start + 2 * len(one) > shapes[0][-1] for one in lists):
         raise ShardingError(f"a head of {shapes[0][-1]} features has room for half as many frequencies")
-    return declare("b s h d -> b s h d", shapes, whole="d", fixed="d", linear=((0,),))
+    return declare("b s h d -> b s h d", shapes, whole="d", linear=((0,),))
 
 
 def _frequencies(site: Site) -> Any:
@@ -221,11 +221,14 @@ def _frequencies(site: Site) -> Any:
 
 
 def _turn(site: Site, x: Array, direction: int) -> Array:
-    angles = direction * site.index(site.node.labels("s"))[:, None, None] * _frequencies(site)
+    # A miniature's head is narrower than the attributes expect: as many pairs turn as it has room for.
+    start = min(site.attrs.get("start", 0), x.shape[-1] - 2)
+    frequencies = _frequencies(site)[: (x.shape[-1] - start) // 2]
+    angles = direction * site.index(site.node.labels("s"))[:, None, None] * frequencies
     cos, sin, n = np.cos(angles) * site.attr("gain", 1.0), np.sin(angles) * site.attr("gain", 1.0), angles.shape[-1]
     pairs = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if site.attrs.get("interleaved") else (slice(n), slice(n, 2 * n))
     y = x.copy()
-    turning = y[..., site.attrs.get("start", 0) :]
+    turning = y[..., start:]
     a, b = turning[..., pairs[0]], turning[..., pairs[1]]
     turning[..., pairs[0]], turning[..., pairs[1]] = a * cos - b * sin, b * cos + a * sin
     return y
