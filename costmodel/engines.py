@@ -1,6 +1,12 @@
-"""Engine profiles: which passes each trainer applies, and its physical constants."""
+"""Engine profiles: which passes each trainer applies, and its physical constants.
+
+Switches are read from the trainers' sources. benchmarks/fit_engines.py fits the numbers, and docs/cost-model.md
+explains them.
+"""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from cluster_specs.errors import InputError, did_you_mean
 from costmodel.capabilities import CAPABILITIES, Capabilities
@@ -8,46 +14,126 @@ from costmodel.capabilities import CAPABILITIES, Capabilities
 GIB = 2**30
 
 
+class RunConstants(NamedTuple):
+    """What sets a long run on many devices apart from a microbenchmark, whatever the trainer."""
+
+    # The speed of matrix products and attention, at the clocks that the power limit allows for minutes on end.
+    ampere_speed: float = 1.05
+    hopper_speed: float = 0.9
+    blackwell_speed: float = 0.75
+    portable_attention_speed: float = 0.55  # from Hopper on, of a flash kernel that uses only Ampere's instructions
+    fp8_cast_passes: float = 1.0  # extra passes over an fp8 product's tensors, to scale, cast and transpose them
+    straggling: float = 0.005  # the slowest device's lag, as a share of kernel time, for each doubling of devices
+    collective_launches: float = 2.0  # the host spends as long on a collective as on this many kernels
+    contention: float = 0.3  # the share of overlapped traffic's time that the compute beside it loses
+
+    def sustained_speed(self, architecture: str) -> float:
+        known = {"ampere": self.ampere_speed, "hopper": self.hopper_speed, "blackwell": self.blackwell_speed}
+        return known.get(architecture) or sum(known.values()) / len(known)
+
+
 @dataclass(frozen=True)
 class Engine(Capabilities):
     name: str
+    measured: bool = True  # false if no published run was fitted, so that its constants are borrowed
 
     # What it does to the program.
-    passes: frozenset[str] = frozenset(
-        {"mixed_precision", "gradient_merge", "fuse_bias", "bucket_collectives", "overlap", "fuse_optimizer"}
-    )
+    passes: frozenset[str] = frozenset({"mixed_precision", "gradient_merge", "bucket_collectives", "fuse_optimizer"})
+    compiled_passes: frozenset[str] = frozenset({"fuse_norms", "fuse_elementwise"})  # what a run's `compiled` means
     fp32_accumulation: bool = True  # of gradients over micro-batches
-    fp32_reduction: bool = False  # of gradients over devices
+    fp32_reduction: bool = True  # of gradients over devices
+
+    # How it is written.
+    portable_attention: bool = False  # FlashAttention 2 or the like, rather than a kernel for the architecture
+    gathers_logits: bool = False  # every tensor-parallel device computes the loss on the whole vocabulary
+    loss_copies: int = 0  # fp32 copies of the logits at the loss's peak, beyond the logits and their gradient
+    frees_gradients: bool = False  # after each step, so that the first backward pass allocates them
+    copies_gradients: bool = False  # into buckets that stay allocated, as DistributedDataParallel does
+    gpt_dropout: bool = False  # its GPT recipes have dropout; for runs that do not say
 
     # Its constants.
-    sustained_speed: float = 0.9  # kernel speed in a long run, relative to a micro benchmark at locked clocks
-    launch_s: float = 12e-6  # host time to issue one kernel or collective
+    launch_s: float = 30e-6  # host time to issue one of the program's kernels, with the Python around it
+    attention_speed: float = 1.0  # of its flash kernel, relative to the best for its instructions
+    streaming_passes: float = 1.0  # memory traffic outside matrix products, relative to the program's: casts, copies
     data_overlap: float = 0.8  # share of compute time behind which gradient and parameter traffic can hide
     tensor_overlap: float = 0.0  # share of tensor-parallel traffic that is hidden
     pipeline_overlap: float = 0.0  # share of a transfer between stages during which the stages go on computing
-    memory_slack: float = 0.06  # what the allocator reserves beyond live tensors, as a share of them
-    memory_overhead_bytes: float = 3 * GIB  # the runtime's context, workspaces and communication buffers
+    expert_imbalance: float = 1.2  # the busiest device's routed tokens over the mean; assumed, not fitted
+    memory_slack: float = 0.03  # what the allocator reserves beyond live tensors, as a share of them
+    memory_overhead_bytes: float = 2 * GIB  # the runtime's context, workspaces and communication buffers
+    run: RunConstants = RunConstants()  # noqa: RUF009
 
 
-_FSDP = Engine("fsdp")
+_EAGER = Engine("generic").passes
+_FUSED = _EAGER | {"regather", "fuse_bias", "fuse_norms", "fuse_elementwise", "fuse_accumulation", "in_place"}
+
 _MEGATRON = Engine(
     "megatron",
-    passes=_FSDP.passes | {"regather", "fuse_elementwise", "fuse_accumulation", "in_place"},
-    fp32_reduction=True,
+    passes=_FUSED | {"overlap"},
+    gpt_dropout=True,
+    launch_s=30e-6,
+    streaming_passes=1.0,
+    tensor_overlap=0.2,
+    pipeline_overlap=1.0,
+)
+_NEMO = replace(_MEGATRON, name="nemo", gpt_dropout=False, tensor_overlap=0.7)
+_DEEPSPEED = Engine(
+    "deepspeed",
+    passes=_FUSED - {"fuse_accumulation"},
+    fp32_accumulation=False,
+    fp32_reduction=False,
+    portable_attention=True,
+    gpt_dropout=True,
+    launch_s=40e-6,
+    streaming_passes=1.0,
+    pipeline_overlap=0.5,
+)
+_FSDP = Engine(
+    "fsdp",
+    passes=_EAGER | {"overlap", "fuse_bias", "trim_recompute"},
+    fp32_reduction=False,
+    portable_attention=True,
+    loss_copies=1,
+    frees_gradients=True,
+    attention_speed=0.62,
+    streaming_passes=1.5,
+)
+_NANOTRON = Engine(
+    "nanotron",
+    passes=_EAGER | {"fuse_bias", "fuse_norms"},
+    compiled_passes=frozenset({"fuse_elementwise"}),
+    portable_attention=True,
+    loss_copies=1,
+    copies_gradients=True,
+    launch_s=60e-6,
+    streaming_passes=1.2,
+    tensor_overlap=0.3,
+)
+_AA_SCALING = Engine(
+    "aa-scaling",
+    passes=_EAGER | {"fuse_norms"},
+    compiled_passes=frozenset({"fuse_norms"}),
+    fp32_accumulation=False,
+    portable_attention=True,
+    gathers_logits=True,
+    loss_copies=1,
+    frees_gradients=True,
+    streaming_passes=1.2,
+    memory_overhead_bytes=8 * GIB,
 )
 
 ENGINES = {
     engine.name: replace(engine, **vars(CAPABILITIES.get(engine.name, Capabilities())))
     for engine in (
-        replace(_FSDP, name="torch"),
+        replace(_FSDP, name="torch", measured=False, passes=_EAGER | {"overlap"}),
         _FSDP,
         _MEGATRON,
-        replace(_MEGATRON, name="nemo", tensor_overlap=0.7, pipeline_overlap=1.0),
-        replace(_FSDP, name="torchtitan"),
-        replace(_MEGATRON, name="deepspeed"),
-        replace(_MEGATRON, name="nanotron"),
-        replace(_MEGATRON, name="aa-scaling"),
-        Engine("generic"),
+        _NEMO,
+        replace(_FSDP, name="torchtitan", measured=False, fp32_reduction=True, attention_speed=1.0),
+        _DEEPSPEED,
+        _NANOTRON,
+        _AA_SCALING,
+        replace(_MEGATRON, name="generic", measured=False, gpt_dropout=False),
     )
 }
 
@@ -56,3 +142,11 @@ def engine_named(name: str) -> Engine:
     if name not in ENGINES:
         raise InputError(f"there is no engine {name!r}.{did_you_mean(name, ENGINES)}")
     return ENGINES[name]
+
+
+@lru_cache(maxsize=256)
+def switched_engine(name: str, switches: tuple[tuple[str, bool], ...]) -> Engine:
+    """The engine with a job's passes switched on or off."""
+    engine = engine_named(name)
+    passes = engine.passes.union(dict(switches)).difference(switch for switch, on in switches if not on)
+    return replace(engine, passes=passes) if switches else engine

@@ -44,13 +44,24 @@ MEASURED_HEAD_SIZE = 128
 SOFTMAX_OVERHEAD = 32  # the softmax of a score takes as long as this many elements of the head
 
 
-def kernel_seconds(device: Device, kernel: Kernel) -> float:
-    """Time on the device at full clock. The host's launch overhead is not included."""
-    return roofline_seconds(device, kernel, BY_ARCHITECTURE.get(device.architecture, UNMEASURED), SHARED)
+def kernel_seconds(device: Device, kernel: Kernel, speed: float = 1.0, passes: float = 1.0) -> float:
+    """Time on the device, without the host's launch. `speed` scales its arithmetic, and `passes` its traffic."""
+    return roofline_seconds(device, kernel, BY_ARCHITECTURE.get(device.architecture, UNMEASURED), SHARED, speed, passes)
 
 
-def roofline_seconds(device: Device, kernel: Kernel, own: ArchitectureConstants, shared: SharedConstants) -> float:
-    memory_s = kernel.nbytes / (device.memory_bytes_per_s * min(1, shared.memory_efficiency * device.memory_scale))
+def streaming_seconds(device: Device, nbytes: float, shared: SharedConstants = SHARED) -> float:
+    return nbytes / (device.memory_bytes_per_s * min(1, shared.memory_efficiency * device.memory_scale))
+
+
+def roofline_seconds(
+    device: Device,
+    kernel: Kernel,
+    own: ArchitectureConstants,
+    shared: SharedConstants,
+    speed: float = 1.0,
+    passes: float = 1.0,
+) -> float:
+    memory_s = streaming_seconds(device, passes * kernel.nbytes, shared)
     if kernel.kind == "memory":
         return shared.floor_s + max(memory_s, kernel.flops / device.vector_flops_per_s)
     if kernel.kind == "matmul":
@@ -59,7 +70,7 @@ def roofline_seconds(device: Device, kernel: Kernel, own: ArchitectureConstants,
         floor_s, efficiency = shared.attention_floor_s, own.attention_efficiency * _attention_share(kernel, own, shared)
     if kernel.dtype == "fp8":
         efficiency *= shared.fp8_efficiency
-    compute_s = kernel.flops / (device.peak_flops(kernel.dtype) * min(1, efficiency * device.compute_scale))
+    compute_s = kernel.flops / (device.peak_flops(kernel.dtype) * min(1, efficiency * speed * device.compute_scale))
     # Loads overlap with arithmetic, but not perfectly where the two take about as long.
     return floor_s + cbrt(compute_s**3 + memory_s**3)
 

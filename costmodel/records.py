@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 DTYPE_BYTES = {"fp64": 8, "fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int64": 8, "int32": 4, "bool": 1}
 
+ROUTED = "routed"  # in place of an op's name: work on the tokens that a device's own experts receive
+
 KernelKind = Literal["matmul", "attention", "attention_backward", "memory"]
 
 
@@ -13,6 +15,7 @@ class Kernel(NamedTuple):
 
     `shape` is (batch, m, n, k) for a matmul, and (batch * heads, queries, keys, head size) for attention.
     `flops` counts the work really done, so a causal mask halves it. `nbytes` is the traffic to device memory.
+    `op` names what it is a part of, for costs that depend on how a trainer implements that.
     """
 
     kind: KernelKind
@@ -20,6 +23,7 @@ class Kernel(NamedTuple):
     nbytes: float
     dtype: str
     shape: tuple[int, ...] = ()
+    op: str = ""
 
 
 class Group(NamedTuple):

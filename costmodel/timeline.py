@@ -1,17 +1,19 @@
 """From the kernels and collectives of a list of tasks to its time, by cause."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from math import log2
 from typing import NamedTuple
 
 from cluster_specs import Cluster, Device
 from costmodel.collectives import collective_seconds
+from costmodel.eager import COMPOSITES, Composite
 from costmodel.engines import Engine
-from costmodel.kernels import kernel_seconds
-from costmodel.records import Collective, Kernel
+from costmodel.kernels import kernel_seconds, streaming_seconds
+from costmodel.records import ROUTED, Collective, Kernel
 
 CAUSES = ("compute", "recompute", "tensor", "context", "expert", "data", "pipeline", "bubble", "optimizer")
 _ON_DEVICE = ("compute", "recompute", "optimizer")
+_BLEND = 6  # the norm that joins the host's time and the device's: 12% above either, where they are equal
 
 Seconds = dict[str, float]
 """Time by cause. `tensor`, `context`, `expert`, `data` and `pipeline` are the kinds of communication."""
@@ -32,32 +34,65 @@ class Pricer(NamedTuple):
     engine: Engine
 
     def kernels_s(self, kernels: Iterable[Kernel]) -> float:
-        return sum([kernel_seconds(self.device, kernel) for kernel in kernels]) / self.engine.sustained_speed
+        """On the slowest of the cluster's devices, since each collective waits for that one."""
+        device, engine, run = self.device, self.engine, self.engine.run
+        time_s = 0.0
+        for kernel in kernels:
+            if kernel.kind == "memory":
+                own_s = kernel_seconds(device, kernel, 1.0, self._passes(kernel))
+            else:
+                own_s = kernel_seconds(device, kernel, self._speed(kernel))
+            if kernel.dtype == "fp8":
+                own_s += streaming_seconds(device, run.fp8_cast_passes * engine.streaming_passes * kernel.nbytes)
+            time_s += own_s * engine.expert_imbalance if kernel.op == ROUTED else own_s
+        return time_s * (1 + run.straggling * log2(self.cluster.devices))
+
+    def _speed(self, kernel: Kernel) -> float:
+        engine, architecture = self.engine, self.device.architecture
+        speed = engine.run.sustained_speed(architecture)
+        if kernel.kind == "matmul":
+            return speed
+        outdated = engine.portable_attention and architecture in ("hopper", "blackwell")
+        return speed * engine.attention_speed * (engine.run.portable_attention_speed if outdated else 1.0)
+
+    def _passes(self, kernel: Kernel) -> float:
+        composite = self._composite(kernel)
+        return composite.passes if composite else self.engine.streaming_passes
+
+    def _composite(self, kernel: Kernel) -> Composite | None:
+        return None if "fuse_norms" in self.engine.passes or kernel.kind != "memory" else COMPOSITES.get(kernel.op)
 
     def collective_s(self, collective: Collective, cause: str) -> float:
-        hidden = self.engine.tensor_overlap if cause == "tensor" else 0.0
-        return collective_seconds(self.cluster, collective) * (1 - hidden)
+        engine = self.engine
+        share = 1 - engine.tensor_overlap if cause == "tensor" else engine.expert_imbalance if cause == "expert" else 1
+        return collective_seconds(self.cluster, collective) * share
 
-    def seconds(self, works: Iterable[Work]) -> Seconds:
-        """The time of a list of tasks, with `data` traffic in full: `overlapped` hides what it can of that."""
+    def seconds(self, works: Mapping[Work, int]) -> Seconds:
+        """The time of tasks, given how often each occurs. `data` traffic is in full: `overlapped` hides some."""
         seconds: Seconds = dict.fromkeys(CAUSES, 0.0)
-        launches, last_cause = 0, "compute"
-        for work, count in Counter(works).items():
-            busy_s = self.kernels_s(work.kernels) if work.kernels else 0.0
-            seconds[work.cause] += count * busy_s
+        launches, last_cause = 0.0, "compute"
+        for work, count in works.items():
+            busy_s = 0.0
+            if work.kernels:
+                busy_s = self.kernels_s(work.kernels)
+                seconds[work.cause] += count * busy_s
+                composite = self._composite(work.kernels[-1])
+                launches += count * (len(work.kernels) + (composite.launches - 1 if composite else 0))
             if work.collectives:
                 traffic_s = sum([self.collective_s(collective, work.traffic_cause) for collective in work.collectives])
                 seconds[work.traffic_cause] += count * max(0.0, traffic_s - busy_s)
-            launches += count * (len(work.kernels) + len(work.collectives))
+                launches += count * len(work.collectives) * self.engine.run.collective_launches
             last_cause = work.cause
-        # The host runs ahead of the device, so launching shows only where it is the slower of the two.
-        seconds[last_cause] += max(0.0, launches * self.engine.launch_s - sum(seconds.values()) + seconds["data"])
+        # The host runs ahead of the device, so launching shows where it is the slower of the two, or nearly so.
+        device_s, host_s = sum(seconds.values()) - seconds["data"], launches * self.engine.launch_s
+        seconds[last_cause] += max(0.0, (device_s**_BLEND + host_s**_BLEND) ** (1 / _BLEND) - device_s)
         return seconds
 
     def overlapped(self, seconds: Seconds, behind: Seconds, unhidden_s: float = 0.0) -> Seconds:
         """Hide `data` traffic behind the compute of `behind`, but for the part that has nothing left to hide behind."""
         room_s = self.engine.data_overlap * sum([behind[cause] for cause in _ON_DEVICE])
-        return seconds | {"data": max(seconds["data"] - room_s, unhidden_s)}
+        exposed_s = max(seconds["data"] - room_s, unhidden_s)
+        return seconds | {"data": exposed_s + self.engine.run.contention * (seconds["data"] - exposed_s)}
 
 
 def total(parts: Iterable[tuple[Seconds, float]]) -> Seconds:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cluster_specs import Cluster
 from cluster_specs.errors import InputError
-from costmodel.engines import ENGINES, Engine
+from costmodel.engines import Engine, switched_engine
 from planner.graph.ir import Graph, Sizes
 from planner.job import Job
 from planner.ops.site import Geometry
@@ -56,7 +56,7 @@ class Decisions:
 
     @property
     def engine(self) -> Engine:
-        return ENGINES[self.job.engine]
+        return switched_engine(self.job.engine, self.job.passes)
 
     @property
     def micro_batches(self) -> int:

@@ -38,7 +38,7 @@ def plan_of(run: Run, cluster: Cluster | None = None) -> Plan:
     The engine's capabilities are not checked, since the row may be of a run that really took place.
     """
     engine = ENGINES.get(run.framework, ENGINES["generic"])
-    job = Job(run.global_batch, run.seq_len, run.precision, run.optimizer, engine.name, _passes(run))
+    job = Job(run.global_batch, run.seq_len, run.precision, run.optimizer, engine.name, _passes(run, engine))
     layout = {name: getattr(run, name) for name in (*_LAYOUT, "sequence_parallel", "context_style")}
     if run.zero > 3:
         raise InputError(f"zero: must be from 0 to 3, but is {run.zero}.")
@@ -48,8 +48,8 @@ def plan_of(run: Run, cluster: Cluster | None = None) -> Plan:
     return standard_plan(_graph(run, engine), hardware, job, Request.model_construct(**layout))
 
 
-def _passes(run: Run) -> tuple[tuple[str, bool], ...]:
-    return () if run.compiled is None else (("fuse_elementwise", run.compiled),)
+def _passes(run: Run, engine: Engine) -> tuple[tuple[str, bool], ...]:
+    return () if run.compiled is None else tuple((name, run.compiled) for name in sorted(engine.compiled_passes))
 
 
 def _graph(run: Run, engine: Engine) -> Graph:
@@ -63,7 +63,7 @@ def _graph(run: Run, engine: Engine) -> Graph:
         raise InputError(f"heads: {run.heads} do not divide hidden, {run.hidden}. Add the column head_size.")
     if run.experts > 1:
         traits["experts"] = Experts(run.experts, run.experts_per_token, run.ffn_hidden)
-    if run.dropout:
+    if run.dropout or (run.dropout is None and engine.gpt_dropout and run.family == "gpt"):
         traits |= dict.fromkeys(("embedding_dropout", "attention_dropout", "residual_dropout"), _DROPOUT_RATE)
     sizes = run.layers, run.hidden, run.ffn_hidden, run.heads, run.kv_heads or run.heads, run.vocab
     return build_decoder(run.family, kind(*sizes, run.seq_len, **traits))
@@ -106,7 +106,7 @@ def run_of(plan: Plan, **measurements: Any) -> Run:
         "inter_node_gbps": group.network_bytes_per_s * 8 / 1e9,
         **plan.layout.to_dict(),
         "context_style": plan.chunks[0].sharding.context_style if plan.layout.cp > 1 else None,
-        "compiled": "fuse_elementwise" in plan.program.passes,
+        "compiled": plan.engine.compiled_passes <= plan.program.passes,
     }
     run = check(Run, columns | measurements, "the row for this plan")
     if abs(plan_of(run, cluster).estimate.step_time_s / plan.estimate.step_time_s - 1) > _SAME_PRICE:

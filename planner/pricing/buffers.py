@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from costmodel.engines import Engine
 from costmodel.memory import MemoryUse, in_sequence
 from planner.ops.site import Geometry
+from planner.pricing.extras import extra_memory
 from planner.pricing.work import nbytes_of
 from planner.program.program import Program
 from planner.program.tasks import MICRO_BATCH_PHASES, STEP_PHASES, BlockProgram, Kind, Phase, Value
+
+_NOTHING = MemoryUse()
 
 
 class BlockMemory(NamedTuple):
@@ -28,7 +32,9 @@ class BlockMemory(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def block_memory(block: BlockProgram, geometry: Geometry) -> BlockMemory:
+def block_memory(block: BlockProgram, geometry: Geometry, engine: Engine | None = None) -> BlockMemory:
+    """The program's own buffers; with an `engine`, also what its kernels save and need as workspace."""
+    extras = extra_memory(block, geometry, engine) if engine else {}
     sizes: list[float] = []
     buffers: dict[Value, int] = {}
     references, border = Counter[int](), set[int]()
@@ -73,8 +79,9 @@ def block_memory(block: BlockProgram, geometry: Geometry) -> BlockMemory:
                     else:
                         buffer = bind(value, buffers[shared] if shared else None)
                         live += 0.0 if shared else sizes[buffer]
-            peak = max(peak, live)
-            live -= sum([unbind(value) for value in dead])
+            extra = extras.get(task, _NOTHING)
+            peak = max(peak, live + extra.peak_nbytes)
+            live += extra.net_nbytes - sum([unbind(value) for value in dead])
         memory.given[phase] = [buffers[value] if value else None for value in outgoing.get(phase, ())]
         crossing = {buffer for buffer in memory.taken[phase] + memory.given[phase] if buffer is not None}
         border |= crossing
@@ -119,10 +126,12 @@ class _Ledger:
             self.live -= self.nbytes[token]
 
 
-def chunk_memory(program: Program, index: int) -> tuple[MemoryUse, ...]:
-    """For one micro-batch's forward, backward and weight phases."""
+def chunk_memory(
+    program: Program, index: int, engine: Engine | None = None, with_gradients: bool = False
+) -> tuple[MemoryUse, ...]:
+    """For one micro-batch's forward, backward and weight phases. `with_gradients`, backward allocates those too."""
     chunk, geometry, ledger = program.chunks[index], program.geometry, _Ledger()
-    memories = {block: block_memory(block, geometry) for block, _ in chunk.counted()}
+    memories = {block: block_memory(block, geometry, engine) for block, _ in chunk.counted()}
     frames: list[dict[int, int]] = [{} for _ in chunk.visits]
     arrivals = {
         Phase.FORWARD: {crossing.name: crossing.value for crossing in chunk.received},
@@ -141,6 +150,8 @@ def chunk_memory(program: Program, index: int) -> tuple[MemoryUse, ...]:
                     frame[buffer] = ledger.allocate(memory.buffer_nbytes[buffer])
                 elif buffer is not None:
                     frame[buffer] = ledger.hold(named[name]) if forward else named.pop(name)
+            if with_gradients and phase is Phase.BACKWARD:
+                ledger.allocate(memory.state_nbytes[Kind.GRADIENT])
             ledger.add(memory.uses[phase])
             for name, buffer in zip(visit.writes if forward else visit.reads, memory.given[phase]):
                 if buffer is not None:
@@ -160,10 +171,14 @@ def chunk_memory(program: Program, index: int) -> tuple[MemoryUse, ...]:
     return tuple(uses)
 
 
-def stage_nbytes(program: Program, stage: int, in_flight_nbytes: float) -> dict[str, float]:
+def stage_nbytes(
+    program: Program, stage: int, in_flight_nbytes: float, engine: Engine | None = None
+) -> dict[str, float]:
     """A device's live bytes at its peak, by kind, given the peak of its micro-batches."""
     blocks = [
-        (block_memory(b, program.geometry), n) for chunk in program.stage_chunks(stage) for b, n in chunk.counted()
+        (block_memory(b, program.geometry, engine), n)
+        for chunk in program.stage_chunks(stage)
+        for b, n in chunk.counted()
     ]
 
     def state(kind: Kind) -> float:

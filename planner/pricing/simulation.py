@@ -1,6 +1,7 @@
 """Pricing a program: each task list is reduced once to its time and bytes, and the pipeline is simulated on those."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,11 +9,12 @@ from typing import NamedTuple
 from cluster_specs import Cluster
 from costmodel.collectives import collective_seconds
 from costmodel.engines import Engine
-from costmodel.memory import required_nbytes
+from costmodel.memory import MemoryUse, in_sequence, required_nbytes
 from costmodel.pipeline import ChunkCost, StageOutcome, blocked_s, simulate
 from costmodel.records import DTYPE_BYTES, Collective, Group
 from costmodel.timeline import Pricer, Seconds, Work, total
 from planner.pricing.buffers import chunk_memory, stage_nbytes
+from planner.pricing.extras import bucket_nbytes, prefetched_nbytes, with_gathered_logits
 from planner.pricing.work import Place, nbytes_of, task_work
 from planner.program.lowering import group_of
 from planner.program.program import ChunkProgram, Program
@@ -51,14 +53,17 @@ class Simulation:
     chunks: tuple[ChunkCost, ...]
 
 
-@lru_cache(maxsize=4096)
-def block_works(block: BlockProgram, place: Place) -> dict[Phase, list[Work]]:
-    return {phase: [task_work(task, place) for task in block.tasks(phase)] for phase in Phase}
+@lru_cache(maxsize=8192)
+def block_works(block: BlockProgram, place: Place) -> dict[Phase, Counter[Work]]:
+    return {phase: Counter([task_work(task, place) for task in block.tasks(phase)]) for phase in Phase}
 
 
 @lru_cache(maxsize=4096)
 def block_seconds(block: BlockProgram, place: Place, pricer: Pricer) -> dict[Phase, Seconds]:
-    return {phase: pricer.seconds(works) for phase, works in block_works(block, place).items()}
+    by_phase = block_works(block, place)
+    if pricer.engine.gathers_logits:
+        by_phase = with_gathered_logits(block, place, by_phase)
+    return {phase: pricer.seconds(works) for phase, works in by_phase.items()}
 
 
 def hosts_of(place: Place, cluster: Cluster, engine: Engine) -> list[Host]:
@@ -79,16 +84,32 @@ def hosts_of(place: Place, cluster: Cluster, engine: Engine) -> list[Host]:
 
 
 def simulate_program(program: Program, mesh: Mesh, cluster: Cluster, engine: Engine) -> Simulation:
-    hosts, stages = hosts_of(Place(program.geometry, mesh), cluster, engine), program.stages
-    overlaps = "overlap" in program.passes
+    hosts = hosts_of(Place(program.geometry, mesh), cluster, engine)
+    seconds, outcomes, costs = _step(program, hosts, lambda index: chunk_memory(program, index, engine))
+    memories = [_stage_memory(program, stage, *pair) for stage, pair in enumerate(zip(hosts, outcomes))]
+    return Simulation(seconds, tuple(memories), tuple(costs))
+
+
+def step_seconds(program: Program, mesh: Mesh, cluster: Cluster, engine: Engine) -> float:
+    """The step time alone, for fitting, which prices one program many times."""
+    hosts = hosts_of(Place(program.geometry, mesh), cluster, engine)
+    return sum(_step(program, hosts, lambda index: (MemoryUse(),) * len(MICRO_BATCH_PHASES))[0].values())
+
+
+def _step(
+    program: Program, hosts: list[Host], memory_of: Callable[[int], tuple[MemoryUse, ...]]
+) -> tuple[Seconds, list[StageOutcome], list[ChunkCost]]:
+    mesh, (cluster, _, engine) = hosts[0].place.mesh, hosts[0].pricer
+    stages, overlaps = program.stages, "overlap" in program.passes
     known: dict[object, tuple[dict[Phase, Seconds], ChunkCost]] = {}
     times, costs = [], []
     for index, chunk in enumerate(program.chunks):
         host = hosts[index % stages]
-        if (key := (host, chunk.kind, len(program.sent(index)))) not in known:
+        key = (host.place.first, id(host.pricer.device), chunk.kind, len(program.sent(index)))
+        if key not in known:
             by_phase = _chunk_seconds(chunk, host, overlaps)
             forward_s, backward_s, weight_s = (sum(by_phase[phase].values()) for phase in MICRO_BATCH_PHASES)
-            known[key] = by_phase, ChunkCost((forward_s, backward_s, weight_s), chunk_memory(program, index))
+            known[key] = by_phase, ChunkCost((forward_s, backward_s, weight_s), memory_of(index))
         transfer_s = sum(collective_seconds(cluster, transfer) for transfer in transfers(program, index, mesh))
         times.append(known[key][0])
         costs.append(known[key][1]._replace(transfer_s=transfer_s))
@@ -109,8 +130,7 @@ def simulate_program(program: Program, mesh: Mesh, cluster: Cluster, engine: Eng
     seconds = max(budgets, key=lambda budget: sum(budget.values()))
     seconds["data"] += joint_s
     seconds["bubble"] = max(0.0, max(reduced_s) + joint_s + max(updated_s) - sum(seconds.values()))
-    memories = [_stage_memory(program, stage, *pair) for stage, pair in enumerate(zip(hosts, outcomes))]
-    return Simulation(seconds, tuple(memories), tuple(costs))
+    return seconds, outcomes, costs
 
 
 def transfers(program: Program, index: int, mesh: Mesh) -> list[Collective]:
@@ -146,7 +166,7 @@ def priced_nbytes(program: Program) -> float:
         for block, repeats in chunk.counted():
             for phase, works in block_works(block, Place(geometry, mesh)).items():
                 runs = repeats * (count if phase in MICRO_BATCH_PHASES else 1)
-                nbytes += runs * sum(collective.nbytes for work in works for collective in work.collectives)
+                nbytes += runs * sum(collective.nbytes for work in works.elements() for collective in work.collectives)
     return nbytes
 
 
@@ -172,5 +192,14 @@ def _once_a_step(
 
 
 def _stage_memory(program: Program, stage: int, host: Host, outcome: StageOutcome) -> StageMemory:
-    nbytes = stage_nbytes(program, stage, outcome.peak_nbytes)
-    return StageMemory(nbytes, required_nbytes(sum(nbytes.values()), host.pricer.engine), host.memory_nbytes)
+    engine = host.pricer.engine
+    nbytes = stage_nbytes(program, stage, outcome.peak_nbytes, engine)
+    blocks = [pair for chunk in program.stage_chunks(stage) for pair in chunk.counted()]
+    if engine.frees_gradients and program.micro_batches == 1 and len(program.chunks) == program.stages:
+        # The gradients appear as the activations go, so the peak holds only those made by then.
+        peak_nbytes = in_sequence(chunk_memory(program, stage, engine, with_gradients=True)).peak_nbytes
+        nbytes["gradients"] = min(nbytes["gradients"], max(0.0, peak_nbytes - nbytes["activations"]))
+    nbytes["parameters"] += prefetched_nbytes(blocks, program.geometry)
+    if engine.copies_gradients:
+        nbytes["gradients"] += bucket_nbytes(blocks, program.geometry)
+    return StageMemory(nbytes, required_nbytes(sum(nbytes.values()), engine), host.memory_nbytes)

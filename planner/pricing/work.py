@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from costmodel.records import DTYPE_BYTES, Collective, Group, Kernel
+from costmodel.records import DTYPE_BYTES, ROUTED, Collective, Group, Kernel
 from costmodel.timeline import Work
 from planner.graph.ir import Tensor
 from planner.ops import OPS
@@ -49,7 +49,12 @@ def call_work(call: Call, place: Place, cause: str = "compute") -> Work:
     if call.ring:
         travelling = call.node.labels(op.rotates or "")[0]
         site.local[travelling] = -(-site.local[travelling] // hops)
-    kernels = tuple(op.backward_kernels(site, call.gradient) if call.gradient else op.forward_kernels(site))
+    routed = geometry.mesh.axes("ep") and all(
+        tensor.density < 1 for tensor in (call.node.inputs[0], *call.node.outputs)
+    )
+    name = ROUTED if routed else op.name
+    launched = op.backward_kernels(site, call.gradient) if call.gradient else op.forward_kernels(site)
+    kernels = tuple([Kernel(*kernel[:5], name) for kernel in launched])
     if not call.ring:
         return Work(cause, kernels)
     # The slowest hop sets the ring's pace, and none is longer than the one that closes it.

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from cluster_specs import Cluster
 from cluster_specs.errors import InputError
-from costmodel.engines import ENGINES, Engine
+from costmodel.engines import Engine, switched_engine
 from planner.graph.analysis import can_cut_context
 from planner.graph.ir import SEQ, Graph
 from planner.job import Job, Request
@@ -76,7 +76,7 @@ class Space:
 
     @property
     def engine(self) -> Engine:
-        return ENGINES[self.job.engine]
+        return switched_engine(self.job.engine, self.job.passes)
 
     @cached_property
     def layers(self) -> int:

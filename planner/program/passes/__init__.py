@@ -19,6 +19,7 @@ class Pass(NamedTuple):
 
 RECIPE = (
     Pass(recomputation.recompute),
+    Pass(recomputation.trim_recompute, "trim_recompute"),
     Pass(recomputation.regather, "regather"),
     Pass(fusion.forget_activations, "fuse_elementwise"),
     Pass(recomputation.split_backward),
@@ -29,6 +30,8 @@ RECIPE = (
     Pass(buckets.bucket_collectives, "bucket_collectives"),
     # It changes no task: it lets the simulator run parameter and gradient traffic beside the compute.
     Pass(lambda program, settings: program, "overlap"),
+    # Nor does this: without it, norms, rotary positions and softmax are priced as chains of PyTorch's primitives.
+    Pass(lambda program, settings: program, "fuse_norms"),
     Pass(fusion.fuse_elementwise, "fuse_elementwise"),
     Pass(fusion.fuse_bias, "fuse_bias"),
     Pass(fusion.fuse_accumulation, "fuse_accumulation", needs="gradient_merge"),

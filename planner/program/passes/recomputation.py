@@ -42,6 +42,17 @@ def recompute(program: BlockProgram, settings: Settings) -> BlockProgram:
     return program
 
 
+def trim_recompute(program: BlockProgram, settings: Settings) -> BlockProgram:
+    """Run again only what some gradient needs, as PyTorch's non-reentrant checkpoint does by stopping early."""
+    needed: set[Value] = set()
+    tasks = []
+    for task in reversed(program.tasks(Phase.BACKWARD)):
+        if not task.recomputed or needed.intersection(task.outputs):
+            needed.update(task.inputs)
+            tasks.append(task)
+    return program.with_tasks({Phase.BACKWARD: tasks[::-1]})
+
+
 def regather(program: BlockProgram, settings: Settings) -> BlockProgram:
     """Save the piece of a gathered activation, not the whole, as Megatron's sequence parallelism does."""
     return redo_when_needed(program, lambda task: task.step is not None and task.step.kind == "all_gather")
