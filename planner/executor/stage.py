@@ -9,8 +9,9 @@ import numpy as np
 from costmodel.records import DTYPE_BYTES
 from planner.executor.collectives import run_step
 from planner.executor.ring import run_ring
-from planner.executor.shards import Allocation, Meter, Pieces, Shards, devices_of, scatter, zeros
-from planner.graph.ir import Array, Layer, Tensor
+from planner.executor.routes import MASK, count_sent, dispatch_of
+from planner.executor.shards import Allocation, Meter, Pieces, Shards, devices_of, gather_copies, scatter, zeros
+from planner.graph.ir import Array, Layer, Node, Tensor
 from planner.ops import OPS
 from planner.ops.site import Moment, Site
 from planner.program.program import Program
@@ -30,6 +31,8 @@ class Stage:
         self.state: dict[tuple[str, str], Shards] = {}
         self.moved_nbytes = 0.0
         self.kernel_time_s = 0.0  # of all its devices, which take turns
+        self.routed: list[tuple[Task, Node, int]] = []  # each routed all-to-all, its dispatch and its tokens
+        self._masks: dict[tuple[str, int], Array] = {}
         self.layer: Layer | None = None
         self.feed: Mapping[Tensor, Array] = {}
         self.moment = Moment()
@@ -98,9 +101,20 @@ class Stage:
 
     def _reshard(self, task: Task, inputs: list[Pieces]) -> list[Pieces]:
         assert task.step
-        pieces, elements = run_step(task.step, inputs[0], task.inputs[0].tensor, self.geometry)
-        self.moved_nbytes += elements * _itemsize(task.inputs[0])
+        (value,) = task.inputs
+        pieces, elements = run_step(task.step, inputs[0], value.tensor, self.geometry)
+        dispatch = dispatch_of(value.tensor, self.program.graph) if task.step.kind == "all_to_all" else None
+        if dispatch and (mask := self._masks.get(self._route(dispatch))) is not None:
+            sent = count_sent(mask, dispatch, value.tensor, value.layout, self.geometry)
+            self.routed.append((task, dispatch, sent.tokens))
+            self.moved_nbytes += sent.elements * DTYPE_BYTES[value.dtype]
+        else:
+            self.moved_nbytes += elements * _itemsize(value)
         return [pieces]
+
+    def _route(self, dispatch: Node) -> tuple[str, int]:
+        name = self.program.graph.resolve(dispatch.outputs[0], self.layer) if self.layer else ""
+        return name, self.moment.first_sample
 
     def _call(self, task: Task, inputs: list[Pieces]) -> list[Pieces]:
         call = task.call
@@ -118,6 +132,11 @@ class Stage:
             results: list[Any] = [kernel(site, *operands) for site, *operands in zip(self._sites[call], *inputs)]
             outputs = [list(x) for x in zip(*results)] if isinstance(results[0], tuple) else [results]
         self.kernel_time_s += time.perf_counter() - started_s
+        if call.node.op == "dispatch" and not call.gradient:
+            mask = task.inputs[MASK]
+            self._masks[self._route(call.node)], *_ = gather_copies(
+                inputs[MASK], mask.tensor, mask.layout, self.geometry
+            )
         if self.observe and not task.recomputed:
             for value, pieces in zip(task.outputs, outputs):
                 self.observe(value, pieces)

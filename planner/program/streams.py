@@ -6,6 +6,7 @@ from typing import NamedTuple
 from costmodel.pipeline import BACKWARD, FORWARD, Action, Table
 
 _CARGO = {FORWARD: "activations", BACKWARD: "gradients"}
+_COUNTERPARTS = {"send": "receive", "receive": "send", "wait": "record"}
 _PHASE_NAMES = ("forward", "backward", "weight gradient")
 
 
@@ -92,7 +93,8 @@ def drive(
 
 
 def _counterpart(instruction: Instruction) -> Instruction:
-    return instruction._replace(verb={"send": "receive", "receive": "send", "wait": "record"}[instruction.verb])
+    verb, action, event = instruction
+    return Instruction(_COUNTERPARTS[verb], action, event)
 
 
 def _diagnosis(left: Mapping[Stream, list[Instruction]]) -> str:

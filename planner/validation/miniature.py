@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import replace
 from math import lcm, prod
 
-from planner.graph.analysis import mixes_samples
 from planner.graph.ir import BATCH, SEQ, Block, Tensor
 from planner.ops.site import Geometry
 from planner.program.lowering import link
@@ -13,47 +12,65 @@ from planner.program.tasks import Phase
 from spmd_rules import Mesh
 
 _UNCUT_SIZES = (3, 5, 4)  # they differ, so that a transposed tensor is noticed
+_MICRO_BATCHES = 2
 
 
 def miniature(program: Program) -> Program:
-    """Every axis shrinks to 2, uneven cuts stay uneven, and each distinct kind of stage and of block remains."""
+    """Every axis shrinks to 2, uneven cuts stay uneven, and each distinct block program remains, on its own stage."""
     graph, large = program.graph, program.geometry
     mesh = Mesh([2] * len(large.mesh.names), large.mesh.names, large.mesh.groups)
-    rows = [program.chunks[at : at + program.stages] for at in range(0, len(program.chunks), program.stages)]
-    laps = _distinct([tuple(map(_signature, row)) for row in rows])
-    stages = _distinct([tuple(_signature(rows[lap][stage]) for lap in laps) for stage in range(program.stages)])
-
+    laps, stages = _kept_places(program)
     labels: dict[Block, list[str]] = defaultdict(list)
-    chunks, position, seen = [], 0, set()
-    for chunk in (rows[lap][stage] for lap in laps for stage in stages):
-        segments = []
-        for block_program, start, repeats in chunk.segments:
+    chunks, position, seen = [], 0, set[object]()
+    for index in (lap * program.stages + stage for lap in laps for stage in stages):
+        chunk, segments = program.chunks[index], []
+        kinds = _kinds(program, index)
+        for block_program, start, repeats in [
+            s for s, k in zip(chunk.segments, kinds) if k not in seen
+        ] or chunk.segments[:1]:
             # Two repeats show the carry between layers at work; once is enough for that.
             block = graph.layers[start].block
-            count = min(repeats, 1 if block in seen else 2)
-            seen.add(block)
+            count = min(repeats, 1 if block in labels else 2)
             labels[block] += [layer.label for layer in graph.layers[start : start + count]]
             segments.append(Segment(block_program, position, count))
             position += count
+        seen.update(kinds)
         chunks.append((chunk.sharding, tuple(segments)))
 
-    micro_batches = 1 if mixes_samples(graph) else min(program.micro_batches, max(2, len(stages)))
     small = replace(graph, blocks=tuple((block, tuple(labels[block])) for block, _ in graph.blocks), weights=None)
     linked = tuple(link(small, chunks, large.dtype(Tensor("", ()))))
     geometry = Geometry(_small_sizes(program, linked, mesh), mesh, large.precision, large.zigzag)
-    return replace(
-        program, graph=small, geometry=geometry, chunks=linked, stages=len(stages), micro_batches=micro_batches
-    )
+    count = min(program.micro_batches, _MICRO_BATCHES)
+    return replace(program, graph=small, geometry=geometry, chunks=linked, stages=len(stages), micro_batches=count)
 
 
-def _signature(chunk: ChunkProgram) -> object:
-    return tuple(segment.program for segment in chunk.segments)
+def _kinds(program: Program, index: int) -> list[object]:
+    """Of a chunk's segments. Each stage that keeps a shared weight needs its keeper, so there the stage counts."""
+    shared = program.graph.shared_parameters
+    return [
+        (block, any(flow.owner and flow.used.tensor in shared for flow in block.flows) and 1 + index % program.stages)
+        for block, _, _ in program.chunks[index].segments
+    ]
 
 
-def _distinct(kinds: list[tuple[object, ...]]) -> list[int]:
-    """The first of each kind, and the last of all. A middle one stays too, since it both receives and sends."""
-    kept = {kinds.index(kind) for kind in kinds} | {len(kinds) - 1}
-    return sorted(kept | {1} if len(kept) == 2 < len(kinds) else kept)
+def _kept_places(program: Program) -> tuple[list[int], list[int]]:
+    """Few laps of the pipeline and few stages, whose chunks have every kind of segment between them."""
+    every_lap, every_stage = range(len(program.chunks) // program.stages), range(program.stages)
+    grid = [[set(_kinds(program, lap * program.stages + stage)) for stage in every_stage] for lap in every_lap]
+    stages = _covering([set().union(*column) for column in zip(*grid)])
+    laps = _covering([set().union(*(row[stage] for stage in stages)) for row in grid])
+    if len(laps) * len(stages) == 2 < program.stages:  # a chunk in the middle both receives and sends
+        stages.insert(1, 1)
+    return laps, stages
+
+
+def _covering(sets: list[set[object]]) -> list[int]:
+    """The first, the last, and greedily as many others as it takes to have every member of all."""
+    kept = {0, len(sets) - 1}
+    while missing := set().union(*sets).difference(*(sets[at] for at in kept)):
+        gains = [len(missing & members) for members in sets]
+        kept.add(gains.index(max(gains)))
+    return sorted(kept)
 
 
 def _small_sizes(program: Program, chunks: tuple[ChunkProgram, ...], mesh: Mesh) -> dict[str, int]:

@@ -12,13 +12,13 @@ from planner.executor.measuring import MeasuringEstimator
 from planner.executor.optimizers import SGD, Adam, AdamW, Optimizer
 from planner.executor.trainer import program_for
 from planner.pricing.buffers import live_nbytes
-from planner.pricing.simulation import priced_nbytes
 from planner.program.program import Program
 from planner.program.streams import ProgramError
 from planner.program.verifier import verify
 from planner.validation.comparison import Comparison, compare
 from planner.validation.layer_times import layer_times
 from planner.validation.miniature import miniature
+from planner.validation.traffic import predicted_nbytes
 
 # Adam's first steps are g / (|g| + eps). With a tiny eps that would magnify the rounding error of gradients near zero.
 OPTIMIZERS: dict[str, Optimizer] = {
@@ -84,7 +84,7 @@ def run_validation(plan: Decisions, program: Program, steps: int, scaled_down: b
     )
     comparison = compare(program, OPTIMIZERS[plan.job.optimizer], weights, steps)
     machine = comparison.machine
-    moved, predicted = sum(stage.moved_nbytes for stage in machine.stages), priced_nbytes(program) * machine.steps_done
+    moved, predicted = sum(stage.moved_nbytes for stage in machine.stages), predicted_nbytes(machine)
     reason = _failure(comparison, moved, predicted)
     return Validation(
         passed=reason is None,

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from cluster_specs import load_cluster
-from planner import GraphBuilder, Plan
+from planner import GraphBuilder, Plan, load_model
 from planner.decisions import Chunk
 from planner.executor.shards import scatter
 from planner.graph.analysis import can_cut_context, mixes_samples
@@ -18,7 +18,7 @@ from planner.program.passes import SWITCHES
 from planner.program.schedules import SCHEDULES
 from planner.sharding.meshes import build_mesh, without_stages
 from planner.sharding.sharding import Placement, Sharding
-from planner.sharding.standard import standard_sharding
+from planner.sharding.standard import expert_factors, standard_sharding
 from spmd_rules.layout import Layout
 
 
@@ -80,7 +80,13 @@ def lookups():
     return b.build(b.matmul(b.max(y, axes=[0]), table, transpose_b=True), "mse")
 
 
-MODELS = {model.__name__: cache(model) for model in (llama, gpt, skips, shared, convolutional, lookups)}
+def experts():
+    sizes = {"hidden_size": 8, "intermediate_size": 6, "vocab_size": 12, "num_hidden_layers": 2}
+    counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2}
+    return load_model({"model_type": "mixtral"} | sizes | counts)
+
+
+MODELS = {model.__name__: cache(model) for model in (llama, gpt, skips, shared, convolutional, lookups, experts)}
 
 
 @cache
@@ -146,7 +152,8 @@ def random_plan(rng, graph):
         if small and (pp > 1 or virtual == 1) and (cp == 1 or can_cut_context(graph)):
             break
     zero_group = rng.choice([None, 2 if dp * cp % 2 == 0 else 1])
-    mesh = build_mesh(dp, tp, pp, cp, zero_group=zero_group, inner_tp=rng.choice([1, 2]) if tp == 4 else 1)
+    ep = rng.choice([1, 2]) if expert_factors(graph) and dp in (2, 4) else 1
+    mesh = build_mesh(dp, tp, pp, cp, ep, zero_group=zero_group, inner_tp=rng.choice([1, 2]) if tp == 4 else 1)
     micro_batch = rng.choice([1, 2] if dp > 1 else [2, 3])
     micro_batches = pp * rng.choice([1, 2]) if virtual > 1 else 1 if mixes_samples(graph) else rng.choice([1, 2, 3, 5])
     passes = {name: rng.random() < 0.5 for name in SWITCHES}
