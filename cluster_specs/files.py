@@ -104,11 +104,13 @@ def write_atomic(path: PathLike, content: str | bytes) -> None:
 
 
 def read_json(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]:
-    text = read_text(path, max_bytes)
+    text = _unfenced(read_text(path, max_bytes))
+    if not text.strip():
+        raise InputError(f"{path}: the file is empty.")
     try:
         data = json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {_json_fault(text, error)}.") from None
     except RecursionError:
         raise InputError(f"{path}: nested too deeply.") from None
     except ValueError as error:
@@ -116,6 +118,20 @@ def read_json(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]
     if not isinstance(data, dict):
         raise InputError(f"{path}: expected a JSON object, but found {quoted(data)}.")
     return data
+
+
+def _unfenced(text: str) -> str:
+    """Without the Markdown fences that get pasted along with an example."""
+    return re.sub(r"(?m)^```\w*$", "", text)
+
+
+def _json_fault(text: str, error: json.JSONDecodeError) -> str:
+    before, rest = text[: error.pos].rstrip(), text[error.pos :]
+    if rest.startswith(("//", "/*", "#")):
+        return "it allows no comments. Remove this one"
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return "it allows no comma before a closing bracket. Remove that comma"
+    return error.msg if rest.strip() else "the file ends too early, as if it was cut off"
 
 
 def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -151,8 +167,7 @@ _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
     """The file's top-level mapping, with its keys folded. A `Schema` folds the keys of the mappings inside it."""
-    text = read_text(path, MAX_YAML_BYTES).translate(_TYPOGRAPHY)
-    text = re.sub(r"(?m)^```\w*$", "", text)  # pasted along with an example
+    text = _unfenced(read_text(path, MAX_YAML_BYTES)).translate(_TYPOGRAPHY)
     if not re.search(r"(?m)^ *\t", text):
         return _parse_yaml(text.replace("\t", " "), path)
     # YAML forbids tabs as indentation. They are accepted where every usual width that makes sense means the same.

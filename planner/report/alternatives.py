@@ -34,13 +34,21 @@ class PassSaving(NamedTuple):
 
 
 def alternatives(plan: Plan) -> list[Alternative]:
-    """Those that the model, the batch and the engine allow. Data parallelism gives or takes the devices."""
+    """Those that the model, the batch and the engine allow, best first. Data parallelism gives or takes the devices."""
     found = []
     for change, settings in _changes(plan):
-        with suppress(InputError):
-            if not engine_fault(other := _changed(plan, settings)):
-                found.append(Alternative(next(iter(settings)), change, other))
-    return found
+        variants = []
+        for words, varied in _variants(plan, change, settings):
+            with suppress(InputError):
+                if not engine_fault(other := _changed(plan, varied)):
+                    variants.append(Alternative(next(iter(settings)), words, other))
+        found += sorted(variants, key=_merit)[:1]
+    return sorted(found, key=_merit)
+
+
+def _merit(alternative: Alternative) -> tuple[bool, float]:
+    estimate = alternative.plan.estimate
+    return not estimate.fits, estimate.step_time_s if estimate.fits else estimate.peak_memory_gib
 
 
 def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -48,22 +56,29 @@ def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
     for key in (*_DEGREES, "micro_batch"):
         now = getattr(layout, key)
         for value in [2 * now] + [now // 2] * (now % 2 == 0):
-            degree = f"{key.upper()}{value}" if value > 1 else f"no {key.upper()}"
-            yield degree if key in _DEGREES else f"micro-batch {value}", {key: value} | _entailed(plan, key, value)
-    recomputes = any(mode != "none" for chunk in plan.chunks for mode in chunk.recompute_modes(plan.graph))
-    yield (
-        "no recompute" if recomputes else "full recompute",
-        {"recompute": "none" if recomputes else "full", "recompute_layers": None},
-    )
+            words = f"{key.upper()}{value}" if key in _DEGREES else f"micro-batch {value}"
+            yield words, {key: value} | _entailed(plan, key, value)
+    if any(mode != "none" for chunk in plan.chunks for mode in chunk.recompute_modes(plan.graph)):
+        yield "dropping recompute", {"recompute": "none", "recompute_layers": None}
+    if layout.recompute != "full":
+        yield "full recompute", {"recompute": "full", "recompute_layers": None}
     for zero in (layout.zero - 1, layout.zero + 1):
         if 0 <= zero <= 3 and layout.dp * layout.cp > 1:
-            yield f"ZeRO-{zero}" if zero else "no ZeRO", {"zero": zero}
+            yield f"ZeRO-{zero}", {"zero": zero}
     if layout.tp > 1:
         wanted = not layout.sequence_parallel
-        yield f"{'' if wanted else 'no '}sequence parallelism", {"sequence_parallel": wanted}
+        yield f"{'' if wanted else 'dropping '}sequence parallelism", {"sequence_parallel": wanted}
     for schedule, virtual in (("1f1b", 1), ("interleaved", 2), ("zero-bubble", 1)):
         if layout.pp > 1 and schedule != layout.schedule:
             yield f"the {schedule.replace('1f1b', '1F1B')} schedule", {"schedule": schedule, "virtual_stages": virtual}
+
+
+def _variants(plan: Plan, change: str, settings: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """When more or fewer devices share a micro-batch, it is also tried at the size that gives each the same work."""
+    yield change, settings
+    for key in settings.keys() & {"tp", "cp"}:
+        if micro_batch := plan.micro_batch * settings[key] // plan.degree(key):
+            yield f"{change} at micro-batch {micro_batch}", settings | {"micro_batch": micro_batch}
 
 
 def _entailed(plan: Plan, key: str, value: int) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def hardware_facts(group: NodeGroup) -> dict[str, str]:
     inside = [_link(group.intra_node)] + [f"{_link(each.link)} in runs of {each.devices}" for each in group.islands]
     inside += [f"joins {group.domain_devices} devices"] * bool(group.domain_devices)
     return {
-        "Nodes": f"{group.nodes:,} of {group.devices_per_node} x {device.name}",
+        "Hardware": f"{wording.counted(group.nodes, 'node')} of {group.devices_per_node} x {device.name}",
         "Memory": f"{wording.size(device.memory_bytes)} at {device.memory_bytes_per_s / 1e9:,.0f} GB/s",
         "Peak TFLOP/s": ", ".join(f"{dtype} {peak / 1e12:,.4g}" for dtype, peak in device.flops_per_s),
         "In a node": "; ".join(inside),

@@ -58,9 +58,7 @@ class Report:
 
     @cached_property
     def alternatives(self) -> list[Alternative]:
-        """Fastest first, and those that fit before those that do not."""
-        found = alternatives(self.plan)
-        return sorted(found, key=lambda each: (not each.plan.estimate.fits, each.plan.estimate.step_time_s))
+        return alternatives(self.plan)
 
     @cached_property
     def passes(self) -> list[PassSaving]:

@@ -27,7 +27,10 @@ def markdown(report: Report) -> str:
         "Against the standard layout": [_text(sections.gain_line(report)), _table(sections.standard_table(report))],
         "Time of a step": [_table(sections.time_table(plan))],
         "Memory of a device": [_table(sections.stage_table(report))],
-        "Layout": [_list(f"{k}: {v}" for k, v in particulars(plan).items()), _table(sections.groups_table(plan))],
+        "Layout": [
+            _list(f"{k.strip()}: {v}" for k, v in particulars(plan).items()),
+            _table(sections.groups_table(plan)),
+        ],
         "Alternatives": [
             _table(sections.runners_up_table(plan)),
             _table(sections.alternatives_table(report)),

@@ -9,7 +9,7 @@ from planner.graph.ir import Node
 from planner.plans.plan import Plan
 from planner.plans.standard import checked_sharding
 from planner.report import wording
-from planner.report.placement import ROLES
+from planner.sharding.meshes import DEFAULT_ORDER
 from planner.sharding.parallel_graph import notation
 from planner.sharding.sharding import Sharding
 
@@ -38,16 +38,15 @@ def particulars(plan: Plan) -> dict[str, str]:
         if any(counts := [recomputed_count(plan, chunks, (mode,)) for chunks in stages])
     ]
     zero = _runs("/".join(sorted({str(chunk.zero) for chunk in chunks})) for chunks in stages)
-    role_of = {axis: role for role in ROLES if role != "ep" for axis in mesh.axes(role)}
+    order = sorted(filter(mesh.axes, DEFAULT_ORDER), key=lambda role: -mesh.stride(mesh.axes(role)[0]))
     found = {
         "Layers a stage": _runs(layer_count(plan, chunks) for chunks in stages),
         "Recomputed layers": "; ".join(recomputed) or "none",
         "ZeRO stage": zero + f" in groups of {plan.degree('zero')}" * (plan.degree("zero") < layout.dp * layout.cp),
-        "Rank order, fastest first": " ".join(dict.fromkeys(role_of[axis] for axis in reversed(mesh.names))),
+        "Rank order": "usual" if order == [*filter(mesh.axes, DEFAULT_ORDER)] else f"{', '.join(order)} (fastest last)",
         "Context style": plan.chunks[0].sharding.context_style * (layout.cp > 1),
-        "Op layouts": _op_layouts(plan),
     }
-    return {label: text for label, text in found.items() if text}
+    return {label: text for label, text in found.items() if text} | _op_layouts(plan)
 
 
 def _runs(values: Iterable[object]) -> str:
@@ -58,15 +57,16 @@ def _runs(values: Iterable[object]) -> str:
     return ", ".join(f"{value} x{count}" if count > 3 else ", ".join([str(value)] * count) for value, count in runs)
 
 
-def _op_layouts(plan: Plan) -> str:
+def _op_layouts(plan: Plan) -> dict[str, str]:
+    """How many ops differ from the standard layout on the same mesh, and a line for each of the largest."""
     searched = [chunk for chunk in plan.chunks if chunk.sharding.searched]
     if not searched:
-        return "standard"
+        return {"Op layouts": "standard"}
     style = searched[0].sharding.context_style
     try:
         standard = checked_sharding(plan.graph, plan.job, plan.mesh, plan.layout.sequence_parallel, style)
     except InputError:
-        return "searched; this mesh has no standard ones"
+        return {"Op layouts": "searched"}
     unusual = {
         node: chunk.sharding
         for chunk in searched
@@ -75,18 +75,15 @@ def _op_layouts(plan: Plan) -> str:
         if chunk.sharding.strategies[node] != standard.strategies[node]
     }
     if not unusual:
-        return "standard"
+        return {"Op layouts": "standard"}
     # Ops with weights first: practitioners know a layout by how it cuts those.
     named = sorted(unusual, key=lambda node: -max(t.elements(plan.sizes) * t.trainable for t in node.inputs))
-    examples = "; ".join(_contrast(node, unusual[node], standard) for node in named[:_OPS_NAMED])
-    return f"{len(unusual)} of {len(plan.graph.nodes)} not standard: {examples}" + "; ..." * (len(named) > _OPS_NAMED)
+    examples = dict(_contrast(node, unusual[node], standard) for node in named[:_OPS_NAMED])
+    return {"Op layouts": f"{len(unusual)} of {len(plan.graph.nodes)} are not standard"} | examples
 
 
-def _contrast(node: Node, own: Sharding, standard: Sharding) -> str:
+def _contrast(node: Node, own: Sharding, standard: Sharding) -> tuple[str, str]:
     ours, theirs = (sharding.layouts(node) for sharding in (own, standard))
-    ends = zip(node.inputs + node.outputs, ours.inputs + ours.outputs, theirs.inputs + theirs.outputs)
-    differing = sorted((end for end in ends if end[1] != end[2]), key=lambda end: end[0] is not node.outputs[0])
-    if not differing:
-        return wording.pattern(node.name)
-    tensor, layout, usual = max(differing, key=lambda end: end[0].kind == "parameter")
-    return f"{wording.pattern(tensor.name)} is {notation(tensor, layout)}, not {notation(tensor, usual)}"
+    ends = zip(node.outputs + node.inputs, ours.outputs + ours.inputs, theirs.outputs + theirs.inputs)
+    tensor, layout, usual = max(ends, key=lambda end: (end[1] != end[2], end[0].kind == "parameter"))
+    return f"  {wording.pattern(tensor.name)}", f"{notation(tensor, layout)} instead of {notation(tensor, usual)}"

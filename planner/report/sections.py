@@ -53,7 +53,7 @@ def training_line(report: Report) -> str:
     run, money, words = report.training, report.budget.money, []
     if run and run.tokens and run.days and run.device_hours:
         words.append(
-            f"{wording.amount(run.tokens)} {unit(report.plan)} take {wording.days(run.days)} "
+            f"{wording.tidy(wording.amount(run.tokens))} {unit(report.plan)} take {wording.days(run.days)} "
             f"and {wording.amount(run.device_hours)} GPU-hours"
         )
     if run and run.price and run.cost_per_billion_tokens:
@@ -77,8 +77,10 @@ def gain_line(report: Report) -> str:
         return ""
     if not standard.estimate.fits:
         return f"The best standard layout, {standard.layout}, does not fit."
-    gain = wording.share(standard.estimate.step_time_s / report.plan.estimate.step_time_s - 1)
-    return f"This plan is {gain} faster than the best standard layout, {standard.layout}."
+    # A saved plan is priced anew, so it may since have lost its lead.
+    gain = standard.estimate.step_time_s / report.plan.estimate.step_time_s - 1
+    lead = f"{wording.share(abs(gain))} {'faster' if gain >= 0 else 'slower'}"
+    return f"This plan is {lead} than the best standard layout, {standard.layout}."
 
 
 def differences(plan: Plan, other: Plan, names: tuple[str, str]) -> Table:
@@ -140,7 +142,7 @@ def runners_up_table(plan: Plan) -> Table:
 
 
 def alternatives_table(report: Report) -> Table:
-    return _against(report.plan, "This plan, but with", [(each.change, each.plan) for each in report.alternatives])
+    return _against(report.plan, "One change", [(each.change, each.plan) for each in report.alternatives])
 
 
 def passes_table(report: Report) -> Table:
@@ -184,11 +186,11 @@ def ops_table(block: str, rows: Sequence[OpRow]) -> Table:
             (
                 wording.pattern(row.name.removeprefix(f"{block}.")),
                 row.op,
-                " ".join(row.input_layouts),
-                " ".join(row.output_layouts),
+                _unbroken(row.input_layouts),
+                _unbroken(row.output_layouts),
                 " ".join(map(wording.shape, row.output_shapes)),
                 *(wording.seconds(time_s) if time_s else "" for time_s in (row.forward_s, row.backward_s)),
-                ", ".join(row.collectives),
+                _unbroken(row.collectives),
                 wording.seconds(row.communication_s) if row.collectives else "",
             )
             for row in rows
@@ -196,12 +198,17 @@ def ops_table(block: str, rows: Sequence[OpRow]) -> Table:
     )
 
 
+def _unbroken(items: Sequence[str]) -> str:
+    """A list that wraps only between its items."""
+    return ", ".join(item.replace(" ", "\N{NO-BREAK SPACE}") for item in items)
+
+
 def assumptions(report: Report) -> list[str]:
     plan, engine = report.plan, report.plan.engine
     lines = [
-        "Times and memory are predicted by simulating the plan's program. Nothing was measured on this cluster.",
+        "Times and memory are not measured: they are predicted by simulating the plan's program.",
         *(
-            "{Nodes}, with {Memory}. In a node: {In a node}. Between nodes: {Between nodes}.".format_map(facts)
+            "{Hardware}, each with {Memory}. In a node: {In a node}. Between nodes: {Between nodes}.".format_map(facts)
             for facts in map(hardware_facts, plan.cluster.node_groups)
         ),
         f"The engine {engine.name} hides gradient and parameter traffic behind up to {engine.data_overlap:.0%} of the "

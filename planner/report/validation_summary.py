@@ -10,6 +10,7 @@ from planner.report.tables import Table, facts
 from planner.validation.validator import Validation
 
 VERDICTS = {True: "passed", False: "FAILED", None: "could not run"}
+_LAYER_TIMES = "Kernel time in numpy on this computer, beside the sum of its ops timed one by one"
 
 
 def validation_line(validation: Validation) -> str:
@@ -43,9 +44,7 @@ def validation_screen(validation: Validation) -> Group:
     parts: list[RenderableType] = [facts(lines)]
     tables = {
         "Peak live bytes of a device, in the program that ran": _peaks(validation),
-        "Time of each layer in numpy on this computer: measured, and predicted from its ops timed one by one": _layer_times(
-            validation.layer_times
-        ),
+        _LAYER_TIMES: _layer_times(validation.layer_times),
     }
     for caption, table in tables.items():
         parts += ["", Text(caption, "bold"), table] if table.rows else []
@@ -61,7 +60,7 @@ def _peaks(validation: Validation) -> Table:
 
 
 def _layer_times(rows: list[dict[str, Any]]) -> Table:
-    keys = ("forward_s", "forward_s_predicted", "backward_s", "backward_s_predicted")
+    keys = ("forward_s", "predicted_forward_s", "backward_s", "predicted_backward_s")
     return Table(
         ("Layer", "Forward", "Predicted", "Backward", "Predicted"),
         [(row["layer"], *(wording.seconds(row[key]) for key in keys)) for row in rows],

@@ -13,24 +13,20 @@ _TRAFFIC = {"tensor": "tp", "context": "cp", "expert": "ep", "data": "dp", "pipe
 
 
 def why(plan: Plan, alternatives: Sequence[Alternative]) -> list[str]:
-    """One alternative for each setting at most: the one that is most tempting."""
-    chosen: dict[str, Alternative] = {}
-    for each in sorted(alternatives, key=lambda each: _rank(plan, each)):
-        chosen.setdefault(each.setting, each)
     sentences = [] if plan.estimate.fits else [_shortfall(plan)]
     sentences.append(bottleneck(plan))
-    named = [*chosen.values()][:_ALTERNATIVES_NAMED]
+    named = sorted(alternatives, key=lambda each: _rank(plan, each))[:_ALTERNATIVES_NAMED]
     return sentences + [f"{wording.capitalized(each.change)} {_verdict(plan, each)}." for each in named]
 
 
 def _rank(plan: Plan, alternative: Alternative) -> tuple[int, float]:
-    """First what would be better; then what would be faster if only it fitted; then other degrees; then the rest."""
+    """What an engineer would ask about first."""
     ours, theirs = plan.estimate, alternative.plan.estimate
     if not ours.fits:
         return (0, theirs.step_time_s) if theirs.fits else (1, theirs.peak_memory_gib)
-    if theirs.step_time_s < ours.step_time_s * (1 - _NOTICEABLE):
-        return (0 if theirs.fits else 1), theirs.step_time_s
-    return (2 if alternative.setting in ROLES else 3), theirs.step_time_s
+    faster = theirs.step_time_s < ours.step_time_s * (1 - _NOTICEABLE)
+    interests = [faster and theirs.fits, alternative.setting == "tp", faster, alternative.setting in ROLES, True]
+    return interests.index(True), theirs.step_time_s
 
 
 def _shortfall(plan: Plan) -> str:

@@ -74,6 +74,11 @@ def flops(count: float) -> str:
     return _scaled(count, {" EFLOP": 1e18, " PFLOP": 1e15, " TFLOP": 1e12, " GFLOP": 1e9, " MFLOP": 1e6, " FLOP": 1})
 
 
+def tidy(figure: str) -> str:
+    """Without the zeros that end its decimals, for a figure that is exact: 5 s, not 5.00 s."""
+    return re.sub(r"(?:(\.\d*[1-9])|\.)0+(?!\d)", r"\1", figure)
+
+
 def share(fraction: float) -> str:
     return f"{fraction:.1%}"
 

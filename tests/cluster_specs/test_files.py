@@ -106,3 +106,23 @@ def test_a_write_keeps_links_and_permissions(saved, tmp_path):
     assert (link.is_symlink(), path.read_text(), path.stat().st_mode & 0o777) == (True, "new", 0o600)
     with pytest.raises(InputError, match="cannot be written"):
         write_atomic(tmp_path, "a folder")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" \n", "is empty"),
+        ('{\n// sizes\n"a": 1}', "line 2: .* no comments"),
+        ('{"a": [1,\n]}', "comma"),
+        ('{"a": 1, ', "cut off"),
+    ],
+)
+def test_json_as_people_break_it_names_the_cause(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_json(tmp_path / "a.json")
+
+
+def test_json_pasted_with_its_fence(tmp_path):
+    (tmp_path / "a.json").write_text('```json\n{"a": 1}\n```\n')
+    assert read_json(tmp_path / "a.json") == {"a": 1}

@@ -8,6 +8,7 @@ from planner.report import sections, wording
 from planner.report.figures import Report
 from planner.report.page import charts
 from planner.report.particulars import particulars
+from planner.report.validation_summary import VERDICTS
 
 
 @cache
@@ -19,7 +20,13 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"sections": sections, "wording": wording, "charts": charts, "particulars": particulars}
+    environment.globals |= {
+        "sections": sections,
+        "wording": wording,
+        "charts": charts,
+        "particulars": particulars,
+        "verdicts": VERDICTS,
+    }
     return environment
 
 

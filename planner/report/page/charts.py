@@ -72,7 +72,7 @@ def schedule(report: Report) -> Schedule:
         dict(paths),
         [Tick(top, f"stage {stage}") for stage, top in tops.items()],
         height,
-        [Tick(x(time_s), wording.seconds(time_s)) for time_s in _round_values(0, step.end_s)],
+        [Tick(x(time_s), wording.tidy(wording.seconds(time_s))) for time_s in _round_values(0, step.end_s)],
         step.micro_batches,
         {phase.split()[0]: phase for phase in (*PHASES, CLOSING) if (phase.split()[0], False) in paths},
     )
@@ -132,7 +132,7 @@ def scatter(report: Report) -> Scatter:
     entries = [
         ("chosen", "this plan", plan),
         *(("changed", each.change, each.plan) for each in report.alternatives),
-        *(("runner", str(other.layout).partition(",")[0], other) for other in plan.runners_up),
+        *(("runner", "", other) for other in plan.runners_up),
     ]
     near = [
         (kind, label, other, other.estimate.peak_memory_gib, other.estimate.step_time_s)
@@ -149,8 +149,8 @@ def scatter(report: Report) -> Scatter:
     ]
     return Scatter(
         _labelled(points, bottom),
-        [Tick(x(size), f"{size:g} GiB") for size in _round_values(x_low, x_high)],
-        [Tick(y(time_s), wording.seconds(time_s)) for time_s in _round_values(y_low, y_high)],
+        [Tick(x(size), f"{size:,g} GiB") for size in _round_values(x_low, x_high)],
+        [Tick(y(time_s), wording.tidy(wording.seconds(time_s))) for time_s in _round_values(y_low, y_high)],
         x(limit_gib),
         bottom,
         len(entries) - len(near),
@@ -164,7 +164,7 @@ def _padded(values: list[float]) -> tuple[float, float]:
 
 def _labelled(points: list[Point], bottom: int) -> list[Point]:
     """Each label takes the first free place beside its point. One that finds none is left to the tooltip."""
-    taken = [(point.x - 5, point.y - 5, point.x + 5, point.y + 5) for point in points]
+    taken = [(point.x - 8, point.y - 6, point.x + 8, point.y + 6) for point in points]
     placed = []
     for point in points:
         width = _LETTER_WIDTH * len(point.label)
