@@ -53,7 +53,7 @@ def _mixes(node: Node, factor: str) -> bool:
 @lru_cache(maxsize=64)
 def mixes_samples(graph: Graph) -> str | None:
     """Why the batch cannot be split into micro-batches, if it cannot."""
-    if BATCH in graph.fixed or BATCH not in graph.outputs[0].factors:
+    if BATCH in graph.fixed or all(dim[:1] != (BATCH,) for dim in graph.outputs[0].dims):
         return "its batch dimension is sliced, regrouped or summed"
     nodes = (node for node in graph.nodes if node.op != "batch_mean" and node.outputs[0] is not graph.loss)
     return next((f"{node.name} mixes samples" for node in nodes if _mixes(node, BATCH)), None)
