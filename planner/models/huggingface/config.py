@@ -4,15 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from cluster_specs import units
+
 MAX_LAYERS = 2048
 MAX_WIDTH = 1_000_000  # also of the vocabulary
 MAX_COUNT = 4096  # of heads, of a head's features and of experts
 MAX_POSITIONS = 2**27
 
-Width = Annotated[int, Field(ge=1, le=MAX_WIDTH, strict=True)]
-Count = Annotated[int, Field(ge=1, le=MAX_COUNT, strict=True)]
-Length = Annotated[int, Field(ge=1, le=MAX_POSITIONS, strict=True)]
-Index = Annotated[int, Field(ge=0, le=MAX_COUNT, strict=True)]
+Width = Annotated[units.Count, Field(le=MAX_WIDTH)]
+Count = Annotated[units.Count, Field(le=MAX_COUNT)]
+Length = Annotated[units.Count, Field(le=MAX_POSITIONS)]
+Index = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 
@@ -37,7 +39,7 @@ class Config(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
-    layers: int = _spelt("num_hidden_layers", "n_layer", ge=1, le=MAX_LAYERS, strict=True)
+    layers: units.Count = _spelt("num_hidden_layers", "n_layer", le=MAX_LAYERS)
     hidden: Width = _spelt("hidden_size", "n_embd", "n_embed")
     ffn_hidden: Width | None = _spelt("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
     heads: Count = _spelt("num_attention_heads", "n_head")

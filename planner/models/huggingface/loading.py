@@ -70,6 +70,7 @@ def from_hub(repository: str, loss: str | None = None) -> Graph:
 def from_config(config: Mapping[str, Any], loss: str | None = None, name: str = "", source: str = "config") -> Graph:
     if not isinstance(config.get("model_type"), str):
         raise InputError(f"{source}: model_type is missing. Is this a Hugging Face config.json?")
+    config = {**config, "model_type": config["model_type"].strip().lower()}
     name = name or config["model_type"]
     text = _text_config(config)
     if text is None:

@@ -33,6 +33,11 @@ def test_a_source_gives_the_same_graph_each_time():
     assert load_model(CONFIGS / "tiny-llama.json") is load_model(str(CONFIGS / "tiny-llama.json"))
 
 
+def test_quoted_numbers_and_letter_case_are_forgiven():
+    edited = LLAMA | {"model_type": " Llama", "num_key_value_heads": "4", "hidden_size": 64.0}
+    assert load_model(edited).origin["decoder"] == load_model(LLAMA).origin["decoder"]
+
+
 def test_an_edited_file_is_read_again(tmp_path):
     counts = []
     for layers in (1, 2):
@@ -62,7 +67,7 @@ def test_what_is_left_out_is_said():
         (3, "not int"),
         ({"hidden_size": 8}, "model_type is missing"),
         (LLAMA | {"hidden_size": 60}, "does not divide into 8"),
-        (LLAMA | {"hidden_size": "wide"}, "hidden_size: should be a valid integer"),
+        (LLAMA | {"hidden_size": "wide"}, "hidden_size: 'wide'"),
         (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers: should be less than or equal to 2048"),
         (LLAMA | {"num_hidden_layers": None}, "num_hidden_layers"),
         (LLAMA | {"num_key_value_heads": 3}, "cannot share 3"),
@@ -74,7 +79,7 @@ def test_what_is_left_out_is_said():
         (LLAMA | {"rope_scaling": {"type": "longrope"}}, "must each have 4 entries"),
         (LLAMA | {"model_type": "qwen2", "layer_types": ["full_attention"]}, "1 entries for 4 layers"),
         ({"model_type": "llama", "num_hiden_layers": 2}, "Did you mean 'num_hidden_layers'"),
-        (GPT2 | {"n_embd": 0}, "n_embd: should be greater"),
+        (GPT2 | {"n_embd": 0}, "n_embd: 0"),
         (GPT2 | {"add_cross_attention": True}, "add_cross_attention: only false"),
         (MIXTRAL | {"num_experts_per_tok": 9}, "cannot visit 9 of 8"),
         (MIXTRAL | {"output_router_logits": True}, "output_router_logits: only false"),
