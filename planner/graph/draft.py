@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from cluster_specs.errors import InputError
 from planner.graph.factors import Dim, FactorTable
-from planner.graph.ir import BATCH, Array, Block, Carry, Graph, Node, Tensor
+from planner.graph.ir import BATCH, SEQ, Array, Block, Carry, Graph, Node, Tensor
 from planner.ops import OPS
 from spmd_rules.rule import Dims, Rule
 
@@ -32,13 +32,17 @@ class DraftBlock:
 
 @dataclass
 class Draft:
-    """`symbols` holds the named dimensions, each with its factor and its size until a job says otherwise."""
+    """`symbols` holds the named dimensions, each with its factor and its size until a job says otherwise.
+
+    `sequence` is a dimension of a concrete size that is named "seq" if it turns out to be one.
+    """
 
     table: FactorTable = field(default_factory=FactorTable)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     blocks: list[DraftBlock] = field(default_factory=list)
     symbols: dict[str, tuple[Dim, int]] = field(default_factory=dict)
     constants: dict[str, Array] = field(default_factory=dict)
+    sequence: Dim = ()
 
     def finish(self, name: str, outputs: Sequence[str], loss: str, loss_name: str, **more: Any) -> Graph:
         blocks = self._needed_blocks({*outputs, loss})
@@ -129,7 +133,18 @@ class Draft:
     def _factor_names(self) -> dict[str, str]:
         first_input = next(tensor for tensor in self.tensors.values() if tensor.kind == "input")
         symbols = {self.table.leaves(dim)[0]: symbol for symbol, (dim, _) in self.symbols.items()}
-        return {self.table.leaves(first_input.dims[0])[0]: BATCH} | symbols
+        batch = self.table.leaves(first_input.dims[0])
+        return {batch[0]: BATCH} | {factor: SEQ for factor in self._tokens() if factor not in batch} | symbols
+
+    def _tokens(self) -> Dim:
+        """Features meet a weight, and a row of ids for different tables is sliced but never attended over."""
+        leaves = self.table.leaves
+        found = leaves(self.sequence)
+        weights = leaves(factor for t in self.tensors.values() if t.kind == "parameter" for factor in t.factors)
+        if len(found) != 1 or found[0] in weights:
+            return ()
+        keys = [node.factors["t"] for block in self.blocks for node in block.nodes if node.op == "attention"]
+        return found if found[0] not in leaves(self.table.fixed) or found in map(leaves, keys) else ()
 
 
 def _index_ranges(graph: Graph) -> tuple[dict[str, Dims], tuple[tuple[Dim, Dim], ...], set[str]]:

@@ -1,7 +1,7 @@
 """The forward graph: blocks of ops, each with a repeat count, over tensors whose shapes are products of factors."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -29,6 +29,7 @@ class Tensor:
     """A parameter's name and shape are those of the checkpoint.
 
     `density` is the share of elements that exist: a token is present only in the experts it is routed to.
+    A `buffer` is in the checkpoint but does not count as a parameter, as running statistics do not.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Tensor:
     trainable: bool = False
     init: Literal["normal", "ones", "zeros"] = "normal"
     density: float = 1.0
+    buffer: bool = False
 
     @cached_property
     def factors(self) -> tuple[str, ...]:
@@ -138,7 +140,8 @@ class Graph:
 
     `fixed` factors cannot be resized. `ranges` gives, for each integer input, the dimensions that it indexes.
     `bounds` pairs a dimension with one that it must not exceed, such as the sequence with a table of positions.
-    `aliases` are further checkpoint names of tied parameters.
+    `aliases` are further checkpoint names of tied parameters. `at_length` imports the model anew for another
+    sequence length, where its code may depend on that.
     """
 
     name: str
@@ -157,6 +160,7 @@ class Graph:
     constants: Mapping[str, Array] = field(default_factory=dict)
     weights: Mapping[str, Array] | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)
+    at_length: Callable[[int], "Graph"] | None = None
 
     def __repr__(self) -> str:
         return f"<model {self.name}: {self.parameter_count():,} parameters>"
@@ -253,6 +257,6 @@ class Graph:
         return tensor.name.replace(INDEX, layer.label if home is layer.block else self.labels[home][-1])
 
     def parameter_count(self, sizes: Sizes | None = None) -> int:
-        """Without the buffers, which a checkpoint holds but training does not change."""
-        trained = (tensor for tensor in self.parameters if tensor.trainable)
-        return sum(tensor.elements(sizes or self.sizes) * len(self.names_of(tensor)) for tensor in trained)
+        """Frozen parameters count, and buffers do not."""
+        counted = (tensor for tensor in self.parameters if not tensor.buffer)
+        return sum(tensor.elements(sizes or self.sizes) * len(self.names_of(tensor)) for tensor in counted)

@@ -73,9 +73,16 @@ class Tracer:
         return ref
 
     def parameter(
-        self, name: str, shape: Shape, init: Literal["normal", "ones", "zeros"] = "normal", trainable: bool = True
+        self,
+        name: str,
+        shape: Shape,
+        init: Literal["normal", "ones", "zeros"] = "normal",
+        trainable: bool = True,
+        buffer: bool = False,
     ) -> Ref:
-        return self._source(self._scoped(name), shape, "float", "parameter", init=init, trainable=trainable)
+        """A `buffer` is neither trained nor counted."""
+        traits = {"init": init, "trainable": trainable and not buffer, "buffer": buffer}
+        return self._source(self._scoped(name), shape, "float", "parameter", **traits)
 
     def constant(self, value: Any, name: str | None = None) -> Ref:
         array = np.asarray(value)
@@ -155,6 +162,13 @@ class Tracer:
         prefix = name if INDEX in name else f"{name}.{INDEX}"
         if any(block.name == prefix for block in self._draft.blocks):
             raise InputError(f"there is already a repeated block named {name!r}")
+        if sources := [ref for ref in carried if self._draft.tensors[ref.name].kind != "activation"]:
+            # What the first repeat starts from must come out of an earlier block.
+            with self.block(self._fresh_name(f"{sources[0].name}.identity"), "edge"):
+                carried = tuple(
+                    self.op("identity", r, name=self._fresh_name(f"{r.name}.identity")) if r in sources else r
+                    for r in carried
+                )
         with self.block(prefix):
             block, self._scope = self._draft.blocks[-1], f"{prefix}."
             try:

@@ -4,30 +4,35 @@ Its attributes: `name`, `results` (their shapes) and `dtypes`, `flops` at those 
 first dimension it keeps, treating each index by itself) and `call` (how PyTorch runs it, if it can).
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
 from costmodel.records import Kernel
-from planner.graph.ir import Array, Node
+from planner.graph.ir import BATCH, Array, Graph, Node
 from planner.ops.op import Gradient, Work, define
-from planner.ops.site import Site
+from planner.ops.site import Geometry, Site
+from spmd_rules import Mesh
 from spmd_rules.notation import Shape, declare, dim_labels, rule_of, written
 from spmd_rules.rule import Rule
 
 
 @rule_of("opaque")
-def _rule(given: list[Shape], results: Sequence[Shape], rowwise: Sequence[int] = (), **_: Any) -> Rule:
+def _rule(
+    given: list[Shape], results: Sequence[Shape], rowwise: Sequence[int] = (), batched: Sequence[int] = (), **_: Any
+) -> Rule:
     """Results that begin like the first input share that dimension even if it stays whole, so the batch goes on."""
     tensors = [*given, *results]
     labels = [dim_labels(len(shape), f"t{at}d") for at, shape in enumerate(tensors)]
-    sharing = rowwise or range(len(given))[:1]
+    sharing = rowwise or batched or range(len(given))[:1]
     for at in (*sharing, *range(len(given), len(tensors))) if sharing else ():
         if labels[at] and tuple(tensors[at][:1]) == tensors[sharing[0]][:1]:
             labels[at][0] = "rows"
     sizes = {label: size for names, shape in zip(labels, tensors) for label, size in zip(names, shape)}
     rigid = set(sizes) - ({"rows"} if rowwise else set())
-    return declare(f"{written(*labels[: len(given)])} -> {written(*labels[len(given) :])}", given, rigid, rigid, sizes)
+    fixed = rigid - ({"rows"} if batched else set())  # `batched` inputs may have any number of rows
+    return declare(f"{written(*labels[: len(given)])} -> {written(*labels[len(given) :])}", given, rigid, fixed, sizes)
 
 
 def _flops(site: Site) -> float:
@@ -43,6 +48,28 @@ def _work(products: int) -> Work:
         return [Kernel("memory", 0.0, nbytes, site.dtype)]
 
     return work
+
+
+def opaque_warning(graph: Graph) -> str | None:
+    """One message that names every op without a rule, and says what it costs."""
+    geometry, calls, nbytes, flops, whole = Geometry(graph.sizes, Mesh(()), "bf16"), Counter[str](), 0.0, 0.0, False
+    for block, labels in graph.blocks:
+        for site in (Site(node, (), geometry) for node in block.nodes if node.op == "opaque"):
+            calls[site.attrs["name"]] += len(labels)
+            nbytes += len(labels) * (sum(site.input_nbytes) + sum(site.output_nbytes))
+            flops += len(labels) * _flops(site)
+            whole |= any(site.node.factor_of[label] == BATCH for label in site.node.rule.whole)
+    if not calls:
+        return None
+    samples = graph.inputs[0].shape(graph.sizes)[0]
+    work = f"{nbytes / samples:,.0f} bytes of memory traffic" + (f" and {flops / samples:.3g} FLOPs" if flops else "")
+    where = (
+        "It may mix samples, so every device repeats it for the whole batch, and there are no micro-batches"
+        if whole
+        else "Every device of a tensor-parallel group gathers its inputs and repeats it"
+    )
+    names = ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in calls.items())
+    return f"{graph.name}: no sharding rule for {names}. {where}. It is priced as {work} a sample, going forward."
 
 
 def call_in_torch(attrs: Mapping[str, Any], *tensors: Any) -> list[Any]:

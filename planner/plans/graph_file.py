@@ -28,6 +28,7 @@ class TensorRecord(Record):
     trainable: bool = False
     init: Literal["normal", "ones", "zeros"] = "normal"
     density: float = 1.0
+    buffer: bool = False
 
 
 class NodeRecord(Record):

@@ -1,11 +1,46 @@
 """From a capture to a graph."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from planner.graph.builder import GraphBuilder
-from planner.graph.ir import Array, Graph
-from planner.graph.tracer import Ref
+from cluster_specs.errors import InputError, warn
+from planner.graph.analysis import mixes_samples
+from planner.graph.ir import BATCH, SEQ, Array, Graph
+from planner.models.capture import attention, norms, rotary, tidying
+from planner.models.capture.blocks import divide
+from planner.models.capture.constants import ConstantFolder
 from planner.models.capture.flat import Capture, Value
+from planner.models.capture.flow import Flow
+from planner.models.capture.repeats import Fold, find_folds
+from planner.models.capture.rewriting import Pattern, Rewriter
+from planner.models.capture.widening import Widener
+from planner.models.capture.writing import Writer
+from planner.ops import OPS
+from planner.ops.opaque import opaque_warning
+
+# Each pattern with the ops that it is tried on, in this order.
+_PATTERNS: list[tuple[Pattern, Sequence[str]]] = [
+    (
+        tidying.without_effect,
+        (*tidying.RESHAPES, "expand", "slice", "concat", "cast", "scale", "shift", "power", "dropout"),
+    ),
+    (tidying.merged_reshapes, tidying.RESHAPES),
+    (tidying.merged_transposes, ("transpose",)),
+    (tidying.transposed_weight, ("matmul",)),
+    (tidying.late_expansion, [name for name, op in OPS.items() if op.elementwise and name != "dropout"]),
+    (tidying.with_number, ("add", "sub", "mul", "div")),
+    (tidying.named_power, ("power",)),
+    (tidying.self_product, ("mul",)),
+    (tidying.inverse_root, ("div", "reciprocal")),
+    (norms.rms_norm, ("mul",)),
+    (norms.norm_weight, ("mul", "add")),
+    (norms.activation, ("mul", "scale")),
+    (rotary.rotary_as_sum, ("add",)),
+    (rotary.rotary_as_halves, ("concat",)),
+    (attention.plain_attention, ("matmul",)),
+    (attention.lean_attention, ("attention",)),
+]
+_PATTERNS_OF = {op: [pattern for pattern, ops in _PATTERNS if op in ops] for op in OPS}
 
 
 def to_graph(
@@ -17,18 +52,40 @@ def to_graph(
     aliases: Mapping[str, str] | None = None,
     fold: bool = True,
 ) -> Graph:
-    """The loss is taken on the first output."""
-    b = GraphBuilder(name)
-    refs: dict[Value, Ref] = {value: b.input(value.name, value.shape, value.dtype) for value in capture.inputs}
-    for step in capture.needed(outputs):
-        for value in step.inputs:
-            if value not in refs:
-                refs[value] = (
-                    b.constant(value.array) if value.static else b.parameter(value.name, value.shape, **value.traits)
-                )
-        inputs, names = [refs[value] for value in step.inputs], [value.name for value in step.outputs]
-        if step.op == "batch_norm":
-            refs[step.outputs[0]] = b.batch_norm(*inputs, name=names[0], **step.attrs)
+    """The loss is taken on the first output. With `fold`, layers that repeat become one block."""
+    if not capture.inputs or not capture.inputs[0].shape or not outputs:
+        raise InputError(f"{name}: a model needs an output, and a first input whose first dimension is the batch.")
+    length = next((value.shape[1] for value in capture.inputs if len(value.shape) > 1), 0)
+    for rewriter in (Rewriter(_PATTERNS_OF), ConstantFolder(_PATTERNS_OF, length)):
+        capture, outputs = rewriter, rewriter.replay(capture, outputs)
+    write = _written if capture.inputs[0].shape[0] > 1 else _written_from_one_sample
+    graph = replace(write(capture, outputs, name, loss, fold), weights=weights, aliases=dict(aliases or {}))
+    if message := opaque_warning(graph):
+        warn(message)
+    return graph
+
+
+def _written(capture: Capture, outputs: Sequence[Value], name: str, loss: str, fold: bool) -> Graph:
+    flow, writer = Flow(capture.needed(outputs), capture.inputs, outputs), Writer(name, capture.inputs)
+    for block in divide(flow, find_folds(flow) if fold else []):
+        if isinstance(block, Fold):
+            writer.write_fold(block)
         else:
-            refs.update(zip(step.outputs, b._record(step.op, inputs, names, dict(step.attrs))))
-    return b.build([refs[value] for value in outputs], loss, weights, aliases)
+            writer.write_single(block)
+    graph = writer.build([writer.ref(value) for value in outputs], loss)
+    # Only tokens are counted anew for another size. Samples would be counted from 0 in each micro-batch.
+    counted = {factor for node in graph.nodes if node.op == "positions" for factor in node.outputs[0].factors}
+    return replace(graph, fixed=graph.fixed | (counted - {SEQ}))
+
+
+def _written_from_one_sample(capture: Capture, outputs: Sequence[Value], name: str, loss: str, fold: bool) -> Graph:
+    try:
+        wide = Widener()
+        wide_outputs = wide.replay(capture, outputs)
+    except InputError as error:
+        reason: str | None = str(error)
+    else:
+        graph = _written(wide, wide_outputs, name, loss, fold)
+        if not (reason := mixes_samples(graph)):
+            return replace(graph, sizes={**graph.sizes, BATCH: 1}, example_batch=1)
+    raise InputError(f"{name}: its batch of 1 cannot be followed ({reason}). Export it with a batch of 2 or more.")

@@ -19,7 +19,10 @@ HUGE = 1e30
 
 @dataclass(eq=False)
 class Value:
-    """A tensor. It is `static` if it depends on no input and no parameter, so that its `array` is known."""
+    """A tensor. It is `static` if it depends on no input and no parameter, so that its `array` is known.
+
+    `depth` is the length of the longest chain of steps that leads to it.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -28,6 +31,7 @@ class Value:
     step: "Step | None" = field(default=None, repr=False)
     traits: dict[str, Any] = field(default_factory=dict)
     static: bool = False
+    depth: int = 0
     _array: Array | None = field(default=None, repr=False)
 
     @property
@@ -129,9 +133,9 @@ class Capture:
         dtype = OPS[op].dtype([value.dtype for value in inputs], attrs) if op in OPS else FLOAT
         dtypes = attrs.get("dtypes") or [dtype] * len(rule.outputs)
         static = op in OPS and op not in ("opaque", "dropout") and all(value.static for value in inputs)
-        step = Step(op, tuple(inputs), attrs)
+        step, depth = Step(op, tuple(inputs), attrs), 1 + max((value.depth for value in inputs), default=0)
         step.outputs = tuple(
-            Value(self._unused(name), rule.shape(dims), dtype, step=step, static=static)
+            Value(self._unused(name), rule.shape(dims), dtype, step=step, static=static, depth=depth)
             for dims, dtype, name in zip(rule.outputs, dtypes, [*names, *[stem] * len(dtypes)])
         )
         self.steps.append(step)

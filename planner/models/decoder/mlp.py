@@ -40,7 +40,7 @@ def _route(b: DecoderBuilder, x: Ref, experts: Experts) -> tuple[Ref, Ref]:
     name = b.spec.names.router
     scores = ranking = b.op(experts.score, b.cast(b.linear(x, experts.count, name, experts.bias), to="fp32"))
     if experts.balanced:
-        ranking += b.parameter(f"{name}.e_score_correction_bias", (experts.count,), "zeros", trainable=False)
+        ranking += b.parameter(f"{name}.e_score_correction_bias", (experts.count,), "zeros", buffer=True)
     grouping = {"groups": experts.groups, "top_groups": experts.top_groups} if experts.groups > 1 else {}
     chosen = b.top_k_mask(ranking, k=experts.per_token, **grouping)
     gates = scores * chosen

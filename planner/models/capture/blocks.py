@@ -1,0 +1,75 @@
+"""Dividing a model into blocks: the units of pipeline stages, recompute and ZeRO."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, takewhile
+from typing import Literal, NamedTuple
+
+from planner.models.capture.flat import Step
+from planner.models.capture.flow import Flow
+from planner.models.capture.repeats import Fold
+
+_MOST_HEAVY_STEPS = 6  # after so many, a block ends however many values cross
+_HEAVY_STEPS_OF_AN_EDGE = 4
+
+
+class Single(NamedTuple):
+    """A block that does not repeat."""
+
+    name: str
+    role: Literal["layer", "edge"]
+    steps: list[Step]
+
+
+def divide(flow: Flow, folds: Sequence[Fold]) -> Iterator[Single | Fold]:
+    transformer = any(step.op == "attention" for step in flow.main)
+    position = 0
+    for fold in (*folds, None):
+        stop = fold.start if fold else len(flow.main)
+        parts = list(pairwise(_cuts(flow, position, stop)))
+        edges = [transformer and _is_edge(flow, a, b, bool(folds)) for a, b in parts]
+        if all(edges) and sum(map(flow.is_heavy, flow.main[position:stop])) <= _HEAVY_STEPS_OF_AN_EDGE:
+            parts = [(position, stop)]
+        groups = [flow.steps(a, b) for a, b in parts]
+        if fold:
+            folded = {step for stretch in fold.stretches for step in stretch.steps}
+            groups[-1] += [step for step in flow.steps(fold.start, fold.stop) if step not in folded]
+        for steps, edge in zip(groups, edges):
+            if steps:
+                yield Single(
+                    _name(flow, steps), "edge" if edge or not any(map(flow.is_heavy, steps)) else "layer", steps
+                )
+        if fold:
+            yield fold
+            position = fold.stop
+
+
+def _is_edge(flow: Flow, start: int, stop: int, among_folds: bool) -> bool:
+    """Whether this part of a transformer is an embedding or a head."""
+    attention = [at for at, step in enumerate(flow.main) if step.op == "attention"]
+    if any(start <= at < stop for at in attention):
+        return False
+    lookups_only = all(step.op == "embedding" for step in flow.main[start:stop] if flow.is_heavy(step))
+    return lookups_only or stop <= attention[0] or stop == len(flow.main) or (among_folds and start > attention[-1])
+
+
+def _cuts(flow: Flow, start: int, stop: int) -> list[int]:
+    """Between two heavy steps, where the fewest values cross, if the block would hand on only one."""
+    heavy = [at for at in range(start, stop) if flow.is_heavy(flow.main[at])]
+    cuts = [start]
+    for before, after in pairwise(heavy):
+        at = min(range(after, before, -1), key=lambda place: flow.live[place])
+        steps = flow.main[cuts[-1] : at]
+        entering = [value for value in steps[0].inputs if flow.made_at.get(value, -1) >= 0][:1]
+        values = (*entering, *(value for step in steps for value in step.outputs))
+        crossing = sum(flow.span.get(value, (0, 0))[1] >= at for value in values)
+        if crossing <= 1 or sum(map(flow.is_heavy, steps)) >= _MOST_HEAVY_STEPS:
+            cuts.append(at)
+    return [*cuts, stop]
+
+
+def _name(flow: Flow, steps: Sequence[Step]) -> str:
+    """The module that holds the weights of its heavy steps."""
+    weights = [v.name for step in steps if flow.is_heavy(step) for v in step.inputs if v.kind == "parameter"]
+    paths = [name.split(".")[:-1] for name in weights] or [[]]
+    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths))]
+    return ".".join(shared or paths[0]) or steps[-1].outputs[0].name
