@@ -1,5 +1,6 @@
 """The plan file: versioned JSON with the model, the cluster, the job and the decisions. It holds no timings."""
 
+import hashlib
 import json
 import zlib
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from planner.graph.ir import Graph
 from planner.job import ContextStyle, Job, OptimizerName, Precision, Recompute, ScheduleName
 from planner.plans.checks import check_decisions
 from planner.plans.graph_file import GraphRecord, Record, graph_of, record_of
-from planner.sharding.meshes import without_stages
+from planner.sharding.meshes import build_mesh, without_stages
 from planner.sharding.sharding import Placement, Sharding
 from spmd_rules import Mesh
 from spmd_rules.layout import Layout, parse_layout
@@ -83,6 +84,7 @@ class PlanFile(Record):
     search: SearchRecord | None = None
     plan: DecisionsRecord
     runners_up: tuple[DecisionsRecord, ...] = ()
+    model_checksum: str
     model: GraphRecord
 
 
@@ -95,11 +97,11 @@ def write_plan(path: PathLike, plan: Decisions, search: SearchRecord | None, run
         search=search,
         plan=_decisions_record(plan),
         runners_up=tuple(map(_decisions_record, runners_up)),
+        model_checksum="",
         model=record_of(plan.graph),
     )
-    write_atomic(
-        path, _lines(record.model_dump(mode="json", exclude_defaults=True, exclude={"search": {"seconds"}})) + "\n"
-    )
+    data = record.model_dump(mode="json", exclude_defaults=True, exclude={"search": {"seconds"}})
+    write_atomic(path, _lines(data | {"model_checksum": _checksum(data["model"])}) + "\n")
 
 
 def read_plan(path: PathLike) -> tuple[list[Fields], SearchRecord | None]:
@@ -117,6 +119,8 @@ def read_plan(path: PathLike) -> tuple[list[Fields], SearchRecord | None]:
     try:
         record = PlanFile.model_validate(data)
         common = graph_of(record.model), load_cluster(record.cluster), Job(**dict(record.job))
+        if record.model_checksum != _checksum(data["model"]):
+            raise InputError("its model was changed after it was written")
         plans = [(*common, *_decisions(saved, common[0])) for saved in (record.plan, *record.runners_up)]
         for fields in plans:
             check_decisions(Decisions(*fields))
@@ -128,6 +132,13 @@ def read_plan(path: PathLike) -> tuple[list[Fields], SearchRecord | None]:
     else:
         return plans, record.search
     raise InputError(f"{path}: the plan file is damaged ({cause.rstrip('.')}). Make the plan again.")
+
+
+def _checksum(model: dict[str, Any]) -> str:
+    """No list of checks covers every op's attributes. Formatting, the name and the weights' path may change."""
+    graph = {key: value for key, value in model.items() if key not in ("name", "origin")}
+    canonical = json.dumps(json.loads(json.dumps(graph), parse_int=float), sort_keys=True)
+    return hashlib.sha256(canonical.encode()).hexdigest()[:16]
 
 
 def _decisions_record(plan: Decisions) -> DecisionsRecord:
@@ -157,6 +168,8 @@ def _decisions_record(plan: Decisions) -> DecisionsRecord:
 
 def _decisions(record: DecisionsRecord, graph: Graph) -> tuple[Mesh, int, str, tuple[Chunk, ...]]:
     mesh = Mesh([size for _, size in record.mesh], [name for name, _ in record.mesh], record.roles)
+    if missing := build_mesh().groups.keys() - record.roles.keys():
+        raise InputError(f"its mesh lacks the role {min(missing)}")
 
     def layout(text: str) -> Layout:
         written = parse_layout(text, mesh)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from planner.plans.plan import Plan
 from planner.report import wording
 from planner.report.figures import Report, Stage
-from planner.report.placement import ROLES, device_groups, node_of
+from planner.report.placement import ACROSS_NODES, ROLES, device_groups, node_of
 from planner.report.timeline import CLOSING, PHASES, timeline
 
 WIDTH = 1000
@@ -97,7 +97,7 @@ def mesh(plan: Plan) -> tuple[list[int], list[MeshRow]]:
         MeshRow(
             ROLES[group.role].lower(),
             f"{group.role.upper()}{len(group.ranks)}",
-            group.reach if len(nodes) == 1 else f"{group.reach}: {len(nodes):,} of them",
+            f"across {len(nodes):,} nodes" if group.reach == ACROSS_NODES and len(nodes) > 1 else group.reach,
             [[rank in members for rank in ranks[:_MAX_DEVICES_A_NODE]] for _, ranks in shown],
         )
         for group, nodes in zip(groups, touched)

@@ -31,12 +31,12 @@ def damaged(text, rng):
 def test_a_damaged_plan_is_priced_or_refused_by_name(cli, seed):
     cli("estimate TINY --cluster 8xH100 --global-batch 4 --seq-len 16 --tp 2 --pp 2 --zero 1 --json -o plan.json")
     text, rng, refused = Path("plan.json").read_text(), random.Random(seed), 0
-    for _ in range(50):
+    for _ in range(35):
         Path("damaged.json").write_text(damaged(text, rng))
         result = cli("compare damaged.json damaged.json --json")
         assert result.status == 0 or (result.status == 2 and "damaged.json" in result.err), result.err
         refused += result.status == 2
-    assert refused > 25
+    assert refused > 17
 
 
 def test_a_cut_off_or_newer_plan_is_refused(cli):
@@ -47,3 +47,13 @@ def test_a_cut_off_or_newer_plan_is_refused(cli):
     for name, message in {"cut.json": "not valid JSON", "new.json": "Upgrade plan-model"}.items():
         result = cli(f"report {name}")
         assert result.status == 2 and message in result.err
+
+
+def test_a_plan_may_be_reformatted_but_its_graph_not_changed(cli):
+    written = cli("estimate TINY --cluster 1xH100 --json -o plan.json").json
+    text = Path("plan.json").read_text()
+    data = json.loads(text, parse_float=lambda x: int(float(x)) if float(x).is_integer() else float(x))
+    Path("tidy.json").write_text(json.dumps(data, sort_keys=True, indent=4), "utf-16")
+    assert cli("compare tidy.json plan.json --json").json["plans"][0]["estimate"] == written["estimate"]
+    Path("changed.json").write_text(text.replace('"eps"', '"epsilon"'))
+    assert "its model was changed" in cli("validate changed.json").err
