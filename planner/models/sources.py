@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -33,6 +34,11 @@ def _ending(suffix: str) -> Callable[[Any], bool]:
     return _text(lambda text: text.lower().endswith(suffix) and not os.path.isdir(text))
 
 
+def _of_torch(module: str, name: str) -> Callable[[Any], bool]:
+    """Whoever holds such an object has imported its module."""
+    return lambda source: isinstance(source, getattr(sys.modules.get(module), name, ()))
+
+
 def _is_hub_id(text: str) -> bool:
     """`owner/name`, unless it looks more like a mistyped path."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not os.path.isdir(Path(text).parent)
@@ -47,6 +53,13 @@ SOURCES = {
         ("loss",),
         "huggingface.loading:folder_weights",
     ),
+    "onnx": Source(_ending(".onnx"), "onnx.loading:from_onnx", ("example_inputs", "loss"), "onnx.weights:OnnxWeights"),
+    "module": Source(_of_torch("torch.nn", "Module"), "pytorch.sources:from_module", ("example_inputs", "loss")),
+    "program": Source(_of_torch("torch.export", "ExportedProgram"), "pytorch.sources:from_program", ("loss",)),
+    "pt2": Source(_ending(".pt2"), "pytorch.sources:from_archive", ("loss",), "pytorch.sources:archive_weights"),
+    "function": Source(_text(re.compile(r".*\.py(:\w*)?").fullmatch), "pytorch.sources:from_function", ("loss",)),
+    # Reached through a config whose model type is not in the table of families.
+    "transformers": Source(lambda source: False, "", (), "pytorch.pretrained:checkpoint_weights"),
     "preset": Source(_text(preset_named), "huggingface.loading:from_preset", ("loss",)),
     "file": Source(
         _text(lambda text: text.lower().endswith(".json") or os.path.exists(text)),

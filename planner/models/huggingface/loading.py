@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from cluster_specs.errors import InputError, did_you_mean, quoted, warn
+from cluster_specs.errors import InputError, warn
 from cluster_specs.files import read_json
 from planner.graph.ir import Graph
 from planner.models.decoder import build_decoder
@@ -16,6 +16,7 @@ from planner.models.huggingface.checkpoint import Checkpoint, weight_files
 from planner.models.huggingface.families import FAMILIES
 from planner.models.huggingface.presets import preset_named, presets
 from planner.models.huggingface.reading import read_decoder
+from planner.models.pytorch.pretrained import from_transformers, with_checkpoint
 
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")
 _LEFT_OUT = {
@@ -42,6 +43,8 @@ def from_folder(path: str, loss: str | None = None) -> Graph:
 
 @lru_cache(maxsize=16)
 def _with_weights(graph: Graph, folder: str, digest: str) -> Graph:
+    if graph.origin.get("kind") == "transformers":
+        return with_checkpoint(graph, folder, digest)
     origin = {**graph.origin, "kind": "folder", "path": folder, "hash": digest}
     return replace(graph, weights=folder_weights(origin), origin=origin)
 
@@ -74,7 +77,7 @@ def from_config(config: Mapping[str, Any], loss: str | None = None, name: str = 
     name = name or config["model_type"]
     text = _text_config(config)
     if text is None:
-        return _other_model(config, loss, name, source)
+        return from_transformers(config, loss, name, source)
     spec = read_decoder(text, source)
     if text is not config:
         warn(f"{source}: only the text model is planned, as its text_config describes it.")
@@ -99,11 +102,3 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
     classes = config.get("architectures")
     other_head = isinstance(classes, list) and classes and not str(classes[0]).endswith(_LANGUAGE_MODELS)
     return config if config["model_type"] in FAMILIES and not other_head else None
-
-
-def _other_model(config: Mapping[str, Any], loss: str | None, name: str, source: str) -> Graph:
-    """A model that the table of families does not describe."""
-    kind = config["model_type"]
-    if kind in FAMILIES:
-        raise InputError(f"{source}: architectures: only the causal language model of {kind} is supported.")
-    raise InputError(f"{source}: the model_type {quoted(kind)} is not supported.{did_you_mean(kind, FAMILIES)}")

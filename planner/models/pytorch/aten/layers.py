@@ -1,0 +1,179 @@
+"""Matrix products, convolutions, pooling, norms and attention."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from planner.models.capture import Value
+from planner.models.capture.flat import HUGE
+from planner.models.pytorch.aten.table import ATEN, Call, require, row
+from spmd_rules.library.spatial import windows
+
+Sizes = Sequence[int]
+
+
+def _plus(t: Call, x: Value, bias: Value | None) -> Value:
+    return t.op("add", x, bias) if bias else x
+
+
+row("matmul mm bmm mv dot")(lambda t, a, b: t.op("matmul", a, b))
+row("softmax _softmax _safe_softmax")(lambda t, x, dim, *_: t.op("softmax", x, axis=dim))
+row("log_softmax _log_softmax")(lambda t, x, dim, *_: t.op("log_softmax", x, axis=dim))
+ATEN.update(
+    linear=lambda t, x, weight, bias=None: _plus(t, t.op("matmul", x, weight, transpose_b=True), bias),
+    einsum=lambda t, equation, operands, path=None: t.op("einsum", *operands, equation=equation),
+)
+
+
+@row("addmm baddbmm")
+def _addmm(t: Call, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    return _plus(t, t.op("mul", t.op("matmul", a, b), alpha), t.op("mul", x, beta) if beta else None)
+
+
+def _each(sizes: Sizes, rank: int) -> list[int]:
+    return list(sizes) * (rank // len(sizes))
+
+
+@row("conv1d conv2d conv3d")
+def _conv(
+    t: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Sizes = (1,),
+    padding: Sizes | str = (0,),
+    dilation: Sizes = (1,),
+    groups: int = 1,
+) -> Value:
+    rank = len(weight.shape) - 2
+    if isinstance(padding, str):
+        totals = [gap * (size - 1) * (padding == "same") for gap, size in zip(_each(dilation, rank), weight.shape[2:])]
+        pads = [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]
+    else:
+        pads = _each(padding, rank)
+    y = t.op("conv", x, weight, stride=_each(stride, rank), padding=pads, dilation=_each(dilation, rank), groups=groups)
+    return _plus(t, y, bias and t.reshape(bias, (-1, *[1] * rank)))
+
+
+@row("convolution")
+def _convolution(t: Call, x: Value, weight: Value, *settings: Any) -> Any:
+    bias, stride, padding, dilation, transposed, _, groups = settings
+    require(not transposed)
+    return _conv(t, x, weight, bias, stride, padding, dilation, groups)
+
+
+def _window(rank: int, kernel: Sizes, stride: Sizes, padding: Sizes) -> dict[str, Any]:
+    return {"kernel": _each(kernel, rank), "stride": _each(stride or kernel, rank), "padding": _each(padding, rank)}
+
+
+def _max_pool(
+    rank: int,
+    t: Call,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    ceil_mode: bool = False,
+) -> Value:
+    require(set(dilation) == {1} and len(x.shape) == rank + 2)
+    window = _window(rank, kernel, stride, padding)
+    if ceil_mode:
+        ways = zip(windows(rank, **window), x.shape[2:], t.shape[2:])
+        window["padding"] += [max(0, (steps - 1) * w.stride + w.size - w.before - size) for w, size, steps in ways]
+    return t.op("max_pool", x, **window)
+
+
+def _avg_pool(
+    rank: int,
+    t: Call,
+    x: Value,
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+) -> Value:
+    require(len(x.shape) == rank + 2)
+    return t.op("avg_pool", x, count_padding=count_padding, **_window(rank, kernel, stride, padding))
+
+
+def _adaptive_pool(how: str, t: Call, x: Value, sizes: Sizes) -> Value:
+    if set(sizes) == {1}:
+        return t.op("mean" if how == "avg" else "max", x, axes=list(range(-len(sizes), 0)), keepdims=True)
+    require(not any(old % new for old, new in zip(x.shape, t.shape)) and len(x.shape) == len(sizes) + 2)
+    return t.op(f"{how}_pool", x, kernel=[old // new for old, new in zip(x.shape[2:], sizes)])
+
+
+for _rank in (1, 2, 3):
+    row(f"max_pool{_rank}d max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    row(f"avg_pool{_rank}d")(partial(_avg_pool, _rank))
+    row(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(partial(_adaptive_pool, "avg"))
+    row(f"adaptive_max_pool{_rank}d")(partial(_adaptive_pool, "max"))
+
+
+def _affine(t: Call, weight: Value | None, bias: Value | None) -> tuple[Value | None, Value | None]:
+    """A bias comes second, so it needs a scale before it."""
+    return weight or (bias and t.expand(1.0, bias.shape)), bias
+
+
+@row("layer_norm native_layer_norm")
+def _layer_norm(
+    t: Call, x: Value, shape: Sizes, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Value:
+    return t.op("layer_norm", x, *_affine(t, weight, bias), axis=-len(shape), eps=eps)
+
+
+@row("rms_norm _fused_rms_norm")
+def _rms_norm(t: Call, x: Value, shape: Sizes, weight: Any = None, eps: float | None = None) -> Value:
+    return t.op("rms_norm", x, weight, axis=-len(shape), eps=t.epsilon if eps is None else eps)
+
+
+@row("group_norm")
+def _group_norm(
+    t: Call, x: Value, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Value:
+    return t.op("group_norm", x, *_affine(t, weight, bias), groups=groups, eps=eps)
+
+
+@row("batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional")
+def _batch_norm(t: Call, x: Value, *settings: Any) -> Value:
+    require(len(settings) > 6)
+    weight, bias, mean, variance, training, _, eps = settings[:7]
+    if training:
+        return t.op("batch_norm", x, *_affine(t, weight, bias), training=True, eps=eps)
+    weight, bias = weight or t.expand(1.0, mean.shape), bias or t.expand(0.0, mean.shape)
+    return t.op("batch_norm", x, weight, bias, mean, variance, training=False, eps=eps)
+
+
+ATEN.update(
+    native_group_norm=lambda t, x, weight, bias, n, c, places, groups, eps: _group_norm(
+        t, x, groups, weight, bias, eps
+    ),
+    _native_batch_norm_legit_no_training=lambda t, x, *rest: _batch_norm(t, x, *rest[:4], False, *rest[4:]),
+    instance_norm=lambda t, x, weight, bias, mean, variance, own_statistics, momentum, eps, *_: (
+        _group_norm(t, x, x.shape[1], weight, bias, eps)
+        if own_statistics
+        else _batch_norm(t, x, weight, bias, mean, variance, False, momentum, eps)
+    ),
+)
+
+
+@row("scaled_dot_product_attention")
+def _attention(
+    t: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if mask and mask.dtype == "bool":
+        mask = t.op("where", mask, 0.0, -HUGE)
+    operands = [x for x in (q, k, v, mask) if x]
+    if len(q.shape) == 3:
+        operands = [t.op("unsqueeze", x, axes=[1]) if len(x.shape) == 3 else x for x in operands]
+    return t.reshape(t.op("attention", *operands, layout="bhsd", causal=causal, dropout=dropout, scale=scale))

@@ -1,0 +1,129 @@
+"""Exporting a module, whether its weights are real or on the meta device."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import replace
+from functools import lru_cache
+from io import StringIO
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from cluster_specs.errors import InputError, InputWarning
+from planner.graph.ir import BATCH, SEQ, Graph
+from planner.models.pytorch.programs import State, graph_of, state_of
+
+_LONGEST_EXPORT = 8192  # tokens; masks are looked at in full
+
+
+def graph_of_module(
+    module: torch.nn.Module, example: Any, name: str, loss: str | None, outputs: int | None = None, **fields: Any
+) -> Graph:
+    """`example` is a tensor, a tuple of arguments or a dict of keywords. `fields` of the graph are overridden."""
+    given = ((), dict(example)) if isinstance(example, Mapping) else (_as_tuple(example), {})
+    tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
+    if not tensors or not tensors[0].shape or any(0 in tensor.shape for tensor in tensors):
+        raise InputError(f"{name}: example_inputs must hold tensors that are not empty, with the batch first.")
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    # A dimension of size 1 cannot be followed, so a single sample is exported as two.
+    if (samples := shapes[0][0]) == 1:
+        shapes = [(2, *shape[1:]) if shape[:1] == (1,) else shape for shape in shapes]
+
+    def exported(shapes: list[tuple[int, ...]]) -> Graph:
+        program, state = _export(module, given, shapes, name)
+        graph = graph_of(program, state, name, loss, outputs)
+        if samples == 1:
+            if BATCH in graph.fixed:
+                raise InputError(
+                    f"{name} regroups its batch. Give example inputs of the size that you will train with."
+                )
+            graph = replace(graph, example_batch=1)
+        return replace(graph, at_length=at_length if SEQ in graph.sizes else None, **fields)
+
+    @lru_cache(maxsize=8)
+    def at_length(length: int) -> Graph:
+        shown = length if SEQ in first.fixed else max(2, min(length, _LONGEST_EXPORT))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", InputWarning)  # they were given the first time
+            graph = exported([tensor.shape({**first.sizes, SEQ: shown}) for tensor in first.inputs])
+        if graph.sizes.get(SEQ) != shown or (shown != length and SEQ in graph.fixed):
+            raise InputError(f"seq_len: {name} does not keep a sequence of {length} tokens. Try another length.")
+        return replace(graph, sizes={**graph.sizes, SEQ: length})
+
+    first = exported(shapes)
+    return first
+
+
+def _as_tuple(example: Any) -> tuple[Any, ...]:
+    return tuple(example) if isinstance(example, list | tuple) else (example,)
+
+
+def _export(module: torch.nn.Module, given: Any, shapes: list[tuple[int, ...]], name: str) -> tuple[Any, State]:
+    sizes = iter(shapes)
+    device = next((weight.device for weight in module.parameters() if not weight.is_meta), torch.device("cpu"))
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: torch.empty(next(sizes), dtype=x.dtype, device=device), given)
+    if hasattr(module, "main_input_name") and "use_cache" in inspect.signature(module.forward).parameters:
+        kwargs.setdefault("use_cache", False)  # a model of transformers would return its cache
+    try:
+        with _off_the_meta_device(module, device) as meta, warnings.catch_warnings(), redirect_stderr(StringIO()):
+            warnings.simplefilter("ignore")
+            with torch.enable_grad():
+                program = torch.export.export(module, args, kwargs, strict=False)
+    except Exception as error:  # the model's own code runs, and may raise anything
+        raise InputError(
+            f"{name}: torch.export failed for inputs of the shapes {shapes}: {first_line(error)} "
+            "Check the example inputs, and that no branch or shape depends on the data."
+        ) from error
+    return program, {**state_of(program), **meta, **_rebuilt_buffers(module)}
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300].rstrip('.')}."
+
+
+@contextmanager
+def _off_the_meta_device(module: torch.nn.Module, device: torch.device) -> Iterator[State]:
+    """For a while, each meta tensor is one real zero, broadcast, so constants made on its device keep their values."""
+    places = [
+        (f"{path}.{key}" if path else key, holder, key, tensor)
+        for path, part in module.named_modules(remove_duplicate=False)
+        for holder in (part._parameters, part._buffers, vars(part))
+        for key, tensor in holder.items()
+        if isinstance(tensor, torch.Tensor) and tensor.is_meta
+    ]
+    zeros: dict[int, Any] = {}
+    try:
+        for _, holder, key, tensor in places:
+            zero = torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
+            weight = isinstance(tensor, torch.nn.Parameter)
+            holder[key] = zeros.setdefault(
+                id(tensor), torch.nn.Parameter(zero, tensor.requires_grad) if weight else zero
+            )
+        yield {name: tensor for name, _, _, tensor in places}
+    finally:
+        for _, holder, key, tensor in places:
+            holder[key] = tensor  # type: ignore[assignment]
+
+
+def _rebuilt_buffers(module: torch.nn.Module) -> State:
+    """The values of meta buffers that no checkpoint holds, where a model of transformers knows how to compute them."""
+    found = {}
+    owners = {path: part for path, part in module.named_modules() if hasattr(part, "main_input_name")}
+    for path, part in module.named_modules():
+        lost = {key: x for key, x in part._buffers.items() if x is not None and x.is_meta}
+        above = [owner for at, owner in owners.items() if not at or f"{path}.".startswith(f"{at}.")]
+        if above and part._non_persistent_buffers_set & set(lost) and all(p.is_meta for p in part.parameters()):
+            twin = copy.copy(part)
+            twin._buffers = {
+                key: torch.full(x.shape, torch.nan if x.is_floating_point() else 0, dtype=x.dtype, device="cpu")
+                for key, x in lost.items()
+            }
+            above[-1]._init_weights(twin)  # type: ignore[operator]
+            for key in part._non_persistent_buffers_set & set(lost):
+                if not (buffer := getattr(twin, key)).is_meta and not buffer.isnan().any():
+                    found[f"{path}.{key}" if path else key] = buffer
+    return found

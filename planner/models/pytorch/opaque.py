@@ -1,0 +1,76 @@
+"""What can be known of an op that has no row in the table."""
+
+import json
+from collections.abc import Mapping, Sequence
+from math import isfinite
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+from planner.models.capture import Value
+
+_DTYPES = {"float": torch.float32, "int64": torch.int64, "bool": torch.bool}
+# Ops of a batch and then weights, which treat each sample by itself.
+_PER_SAMPLE = ("conv", "upsample", "pool", "_pad", "pixel_", "im2col", "col2im", "prelu", "one_hot")
+# Ops that work along `dim` alone. That an op has such an argument does not show it: `unique` has one.
+_ALONG_DIM = """all any argmax argmin argsort cummax cummin cumprod flip glu kthvalue logcumsumexp logsumexp max median
+min mode prod roll scatter scatter_add scatter_reduce sort topk linalg_vector_norm"""
+
+
+def describe(
+    operator: Any, arguments: Mapping[str, Any], inputs: Sequence[Value], shapes: Sequence[Any]
+) -> dict[str, Any]:
+    """The attributes of the op "opaque". `arguments` are by name, and `inputs` are the tensors among them."""
+    attrs = {"rowwise": _rowwise(operator, arguments, inputs, shapes), "flops": _flops(operator, arguments)}
+    plain = tree_map_only(Value, lambda value: {"input": inputs.index(value)}, dict(arguments))
+    if torch.Tag.nondeterministic_seeded in operator.tags or not _is_json(plain):
+        return attrs
+    return attrs | {"call": [str(operator), json.loads(json.dumps(plain))]}
+
+
+def _is_json(item: Any) -> bool:
+    if isinstance(item, dict | list | tuple):
+        return all(map(_is_json, item.values() if isinstance(item, dict) else item))
+    return item is None or isinstance(item, str | int) or (isinstance(item, float) and isfinite(item))
+
+
+def _rowwise(operator: Any, arguments: Mapping[str, Any], inputs: Sequence[Value], shapes: Sequence[Any]) -> list[int]:
+    """The inputs that can be cut along their first dimension, together with the results."""
+    name, rank, rows = operator.overloadpacket.__name__, len(shapes[0]), shapes[0][:1]
+    if not inputs or not rows or any(shape[:1] != rows for shape in shapes):
+        return []
+    if torch.Tag.pointwise in operator.tags or name in ("floor_divide", "feature_dropout", "bucketize"):
+        return [at for at, value in enumerate(inputs) if len(value.shape) == rank and value.shape[:1] == rows]
+    if operator.namespace != "aten" or inputs[0].shape[:1] != rows:
+        return []
+    if name in _ALONG_DIM.split():
+        default = next((a.default_value for a in operator._schema.arguments if a.name in ("dim", "dims")), None)
+        dim = arguments.get("dim", arguments.get("dims", default))
+        dims = [dim] if isinstance(dim, int) else dim
+        apart = dims and all(axis % len(inputs[0].shape) for axis in dims)
+        return list(range(len(inputs))) if apart and all(value.shape[:1] == rows for value in inputs) else []
+    if name == "pad":
+        return [0] if len(arguments["pad"]) < 2 * rank else []
+    spatial = next((int(name[at - 1]) for at in range(1, len(name)) if name[at] == "d" and name[at - 1].isdigit()), 0)
+    needed = {"pixel_shuffle": 4, "pixel_unshuffle": 4, "im2col": 4, "col2im": 3}.get(
+        name, spatial + 2 if spatial else 1
+    )
+    return [0] if any(part in name for part in _PER_SAMPLE) and len(inputs[0].shape) >= needed else []
+
+
+def stand_in(value: Value) -> torch.Tensor:
+    return torch.empty(value.shape, dtype=_DTYPES[value.dtype], device="meta")
+
+
+def _flops(operator: Any, arguments: Mapping[str, Any]) -> int:
+    if "grouped_mm" in str(operator):  # each row of the tokens meets one expert's matrix
+        tokens, experts = list(arguments.values())[:2]
+        return int(2 * tokens.shape[0] * experts.shape[-2] * experts.shape[-1])
+    try:
+        with FlopCounterMode(display=False) as counter:
+            operator(**tree_map_only(Value, stand_in, dict(arguments)))
+    except (RuntimeError, NotImplementedError):
+        return 0
+    return int(counter.get_total_flops())

@@ -1,0 +1,124 @@
+"""Any model that transformers has the code for, built from its config on the meta device."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cluster_specs.errors import InputError, did_you_mean, quoted, warn
+from planner.graph.ir import Array, Graph
+from planner.models.fingerprints import check_unchanged
+from planner.models.huggingface.checkpoint import weight_files
+from planner.models.pytorch.sources import LazyWeights, need
+
+# For a config that names no architecture: the first of these heads that its model type has.
+_HEADS = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_CLASSIFICATION")
+_USUAL_LENGTH = 512
+_SAMPLES = 2
+
+
+def from_transformers(settings: Mapping[str, Any], loss: str | None, name: str, source: str) -> Graph:
+    transformers, torch = need("transformers", source), need("torch", source)
+    from planner.models.pytorch.modules import first_line, graph_of_module
+
+    kind = settings["model_type"]
+    if kind not in transformers.CONFIG_MAPPING:
+        remedy = (
+            " Remote code is never run: build the model yourself, and give it as file.py:function."
+            if "auto_map" in settings
+            else f"{did_you_mean(kind, transformers.CONFIG_MAPPING.keys())} A newer transformers may have it."
+        )
+        raise InputError(f"{source}: the model_type {quoted(kind)} is not supported.{remedy}")
+    if settings.get("quantization_config"):
+        warn(f"{source}: quantization_config: the weights are planned unquantised, in the job's precision.")
+    try:
+        config = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(settings))
+        architecture = _architecture(transformers, config, source)
+        with torch.device("meta"):
+            model = architecture._from_config(config, dtype=torch.float32)
+    except InputError:
+        raise
+    except Exception as error:  # a bad field fails wherever the model's code first meets it
+        raise InputError(
+            f"{source}: transformers cannot build this {kind}: {first_line(error)} Check its fields."
+        ) from None
+
+    has_head = not architecture.__name__.endswith("Model") or "LMHead" in architecture.__name__
+    arguments = _example(torch, model, source), name, loss or ("cross_entropy" if has_head else "mse")
+    origin = {"kind": "transformers", "architecture": architecture.__name__}
+    fields: dict[str, Any] = {"outputs": 1 if has_head else None, "example_batch": None, "origin": origin}
+    try:
+        graph = graph_of_module(model.train(), *arguments, **fields)
+    except InputError:  # some models draw lots for skipping a layer, which is a branch on data
+        graph = graph_of_module(model.eval(), *arguments, **fields)
+        warn(
+            f"{source}: {architecture.__name__} cannot be exported in training mode, so it is planned without dropout."
+        )
+    return graph
+
+
+def _without_kernels(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """These keys can name code to fetch from the hub."""
+    return {
+        key: _without_kernels(value) if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if "_implementation" not in str(key) and key not in ("quantization_config", "auto_map")
+    }
+
+
+def _architecture(transformers: Any, config: Any, source: str) -> Any:
+    if config.architectures:
+        return _model_class(transformers, str(config.architectures[0]), source)
+    mappings = [*(getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in _HEADS), transformers.MODEL_MAPPING]
+    return next(mapping[type(config)] for mapping in mappings if type(config) in mapping)
+
+
+def _model_class(transformers: Any, name: str, source: str) -> Any:
+    found = getattr(transformers, name, None)
+    if not isinstance(found, type) or not issubclass(found, transformers.PreTrainedModel):
+        raise InputError(f"{source}: architectures: transformers has no model {quoted(name)}. Correct or remove it.")
+    return found
+
+
+def _example(torch: Any, model: Any, source: str) -> dict[str, Any]:
+    config, first = model.config, model.main_input_name
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", None) or 0
+    length = limit if 1 < limit < _USUAL_LENGTH else _USUAL_LENGTH
+    tokens = torch.empty(_SAMPLES, length, dtype=torch.long, device="meta")
+    if first == "input_ids":
+        example = {first: tokens}
+    elif first == "pixel_values":
+        size = getattr(config, "image_size", None) or 224
+        sides = [size, size] if isinstance(size, int) else size
+        example = {first: torch.empty(_SAMPLES, getattr(config, "num_channels", 3), *sides, device="meta")}
+    elif first == "input_features" and hasattr(config, "max_source_positions"):
+        example = {first: torch.empty(_SAMPLES, config.num_mel_bins, 2 * config.max_source_positions, device="meta")}
+    else:
+        raise InputError(f"{source}: the config does not say how large {first} is. Give the model as file.py:function.")
+    return example | ({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})
+
+
+def with_checkpoint(graph: Graph, folder: str, digest: str) -> Graph:
+    origin, at_length = {**graph.origin, "path": folder, "hash": digest}, graph.at_length
+    return replace(
+        graph,
+        origin=origin,
+        weights=checkpoint_weights(origin),
+        at_length=at_length and (lambda length: with_checkpoint(at_length(length), folder, digest)),
+    )
+
+
+def checkpoint_weights(origin: Mapping[str, Any]) -> Mapping[str, Array] | None:
+    """transformers reads them, since it knows what each model's weights used to be called."""
+    folder = Path(str(origin.get("path")))
+
+    def read() -> Any:
+        check_unchanged(folder, weight_files(folder), str(origin.get("hash")))
+        architecture = _model_class(need("transformers", str(folder)), str(origin.get("architecture")), str(folder))
+        model, report = architecture.from_pretrained(
+            folder, local_files_only=True, use_safetensors=True, attn_implementation="eager", output_loading_info=True
+        )
+        return {key: tensor for key, tensor in model.state_dict().items() if key not in report["missing_keys"]}
+
+    return LazyWeights(read) if "path" in origin else None

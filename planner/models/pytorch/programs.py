@@ -1,0 +1,144 @@
+"""From an exported program to a graph."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx import Node
+
+from cluster_specs.errors import InputError, warn
+from planner.graph.ir import FLOAT, Array, Graph
+from planner.models.capture import Capture, Value, to_graph
+from planner.models.pytorch.translation import Translator, described, size_of, to_numpy
+
+State = Mapping[str, torch.Tensor]
+"""A model's parameters, buffers and constants by name. One on the meta device has no values."""
+
+_ROTARY_BASE = 10_000.0
+
+
+class Weights(Mapping[str, Array]):
+    """Tensors, as arrays when they are asked for."""
+
+    def __init__(self, tensors: State) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Array:
+        return to_numpy(self._tensors[name])  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def state_of(program: ExportedProgram) -> State:
+    return {key: x for key, x in {**program.state_dict, **program.constants}.items() if isinstance(x, torch.Tensor)}
+
+
+def graph_of(program: ExportedProgram, state: State, name: str, loss: str | None, outputs: int | None = None) -> Graph:
+    """With a number of `outputs`, only so many are kept."""
+    if _writes_through_views(program):
+        program = program.run_decompositions({})
+    signature, capture = program.graph_signature, Capture()
+    sources = _Sources(capture, state, signature.input_specs)
+    operands: list[Any] = []
+    try:
+        for spec, node in zip(signature.input_specs, program.graph.nodes):
+            example = node.meta.get("val")
+            if spec.kind != InputKind.USER_INPUT:
+                operands.append(partial(sources.value, spec.target))
+            elif isinstance(example, torch.Tensor):
+                operands.append(capture.input(node.name, *described(example)))
+            else:
+                operands.append(size_of(example))
+        mutations = sum(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs)
+        results = Translator(capture).run(program.graph_module, operands, outputs, mutations)
+    except InputError as error:
+        raise InputError(f"{name}: {error}.") from None
+    tensors = list(dict.fromkeys(result for result in results if isinstance(result, Value)))
+    graph = to_graph(capture, tensors, name, loss or _usual_loss(capture, tensors))
+
+    used = dict.fromkeys(key for tensor in graph.parameters for key in graph.names_of(tensor))
+    if idle := [key for key in map(str, signature.parameters) if sources.first_name[key] not in used]:
+        count = sum(state[key].numel() for key in idle if sources.first_name[key] == key)
+        warn(f"{name}: no output depends on {count:,} parameters, so they are left out. The first is {idle[0]}.")
+    if sources.guessed:
+        warn(
+            f"{name}: {sources.guessed[0]} has no values on the meta device, so stand-ins are used. The costs hold; "
+            "to train, plan a model whose buffers are real."
+        )
+    real = not any(state[key].is_meta for key in used)
+    return replace(
+        graph,
+        weights=Weights({key: state[key].detach().clone() for key in used}) if real else None,
+        aliases={key: first for key, first in sources.first_name.items() if key != first and first in used},
+    )
+
+
+class _Sources:
+    """Parameters, buffers and constants. Tied ones are one value, under the first of their names."""
+
+    def __init__(self, capture: Capture, state: State, specs: list[InputSpec]) -> None:
+        self._capture, self._state = capture, state
+        self._specs = {str(spec.target): spec for spec in specs if spec.target in state}
+        first: dict[Any, str] = {}
+        self.first_name = {key: first.setdefault(_identity(state[key]), key) for key in self._specs}
+        self.guessed: list[str] = []
+        self._made = cache(self._make)
+
+    def value(self, name: str | None) -> Value:
+        if name not in self._specs:
+            raise InputError(f"{name} is no tensor, so it cannot be planned")
+        return self._made(self.first_name[name])
+
+    def _make(self, name: str) -> Value:
+        tensor, spec = self._state[name], self._specs[name]
+        shape, dtype = described(tensor)
+        init = "normal" if len(shape) > 1 else "zeros" if name.endswith(("bias", "mean")) else "ones"
+        if spec.kind == InputKind.PARAMETER:
+            if dtype != FLOAT:
+                raise InputError(f"the parameter {name} is quantised. Give the model in floats")
+            return self._capture.parameter(name, shape, init=init, trainable=tensor.requires_grad)
+        # Statistics are state that a checkpoint may replace. Masks and tables of positions are constants.
+        frequencies = name.endswith("inv_freq") and len(shape) == 1
+        if dtype == FLOAT and not frequencies and (tensor.is_meta or (spec.persistent and len(shape) < 2)):
+            return self._capture.parameter(name, shape, init=init, buffer=True)
+        if not tensor.is_meta:
+            return self._capture.constant(to_numpy(tensor))
+        self.guessed.append(name)
+        if frequencies:
+            return self._capture.constant(_ROTARY_BASE ** -np.linspace(0, 1, shape[0], endpoint=False))
+        return self._capture.constant(np.broadcast_to(np.zeros((), dtype), shape))
+
+
+def _identity(tensor: torch.Tensor) -> Any:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _usual_loss(capture: Capture, outputs: list[Value]) -> str:
+    """A model that gives, for each token, a score for each row of its table of tokens is a language model."""
+    lookups = [step.inputs for step in capture.steps if step.op == "embedding"]
+    scores = [(*ids.shape, table.shape[0]) for ids, table in lookups if not ids.static]
+    return "cross_entropy" if outputs and outputs[0].shape in scores else "mse"
+
+
+def _writes_through_views(program: ExportedProgram) -> bool:
+    """Whether something is changed in place and then read under another name."""
+    place = {node: at for at, node in enumerate(program.graph.nodes)}
+    sharing: dict[Node, list[Node]] = {}
+    for node in place:
+        schema, first = getattr(node.target, "_schema", None), node.args[0] if node.args else None
+        alias = schema.arguments[0].alias_info if schema and schema.arguments else None
+        shares = isinstance(first, Node) and (alias is not None or getattr(node.target, "__name__", "") == "getitem")
+        sharing[node] = sharing[first] if shares else []  # type: ignore[index]
+        if alias and alias.is_write and any(place[user] > place[node] for old in sharing[node] for user in old.users):
+            return True
+        sharing[node].append(node)
+    return False
