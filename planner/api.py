@@ -7,7 +7,7 @@ from cluster_specs.errors import InputError
 from cluster_specs.files import PathLike
 from planner.graph.cuts import cut_graph
 from planner.graph.ir import Graph
-from planner.job import Job, Request, read_request, settle_job
+from planner.job import Job, Request, at_seq_len, read_request, settle_job
 from planner.models import load_model
 from planner.plans.checks import engine_fault
 from planner.plans.plan import Plan
@@ -37,5 +37,6 @@ def _prepare(
     model: Any, cluster: Any, job: PathLike | None, options: dict[str, Any]
 ) -> tuple[Graph, Cluster, Job, Request, tuple[int, ...]]:
     request, hardware, graph = read_request(job, options), load_cluster(cluster), load_model(model)
+    graph, request = at_seq_len(graph, request)
     graph, bounds = cut_graph(graph, request.cuts) if request.cuts else (graph, ())
     return graph, hardware, settle_job(graph, hardware, request), request, bounds

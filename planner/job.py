@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from cluster_specs import Cluster
-from cluster_specs.errors import InputError
+from cluster_specs.errors import InputError, warn
 from cluster_specs.files import PathLike, Schema, check, read_yaml
 from cluster_specs.units import Count, Number
 from costmodel.engines import engine_named
@@ -110,6 +110,18 @@ def settle_job(graph: Graph, cluster: Cluster, request: Request) -> Job:
     for device in cluster.device_kinds(0, cluster.devices):
         device.peak_flops(job.precision)
     return job
+
+
+def at_seq_len(graph: Graph, request: Request) -> tuple[Graph, Request]:
+    """An imported model may compute differently at another length, so it is imported again."""
+    if request.seq_len is None or request.seq_len == graph.sizes.get(SEQ):
+        return graph, request
+    if graph.at_length:
+        return graph.at_length(request.seq_len), request
+    if SEQ not in graph.sizes and graph.origin.get("kind") == "transformers":
+        warn(f"seq_len: the config of {graph.name} sets the size of its inputs, so seq_len is not used.")
+        return graph, request.model_copy(update={"seq_len": None})
+    return graph, request
 
 
 def settle_seq_len(graph: Graph, seq_len: int | None) -> int | None:
