@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from planner.models import load_model
     from planner.ops.custom import register_op
     from planner.plans.plan import Plan
+    from planner.runtime.module import parallelize
     from planner.sharding.parallel_graph import propagate
     from planner.validation.validator import validate
 
@@ -24,6 +25,7 @@ _HOMES = {
     "Trainer": "executor.trainer",
     "estimate": "api",
     "load_model": "models",
+    "parallelize": "runtime.module",
     "plan": "api",
     "propagate": "sharding.parallel_graph",
     "register_op": "ops.custom",
@@ -39,6 +41,7 @@ __all__ = [
     "Trainer",
     "estimate",
     "load_model",
+    "parallelize",
     "plan",
     "propagate",
     "register_op",

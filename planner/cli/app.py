@@ -15,9 +15,11 @@ from typer.core import TyperGroup
 from planner.cli.commands.cluster import cluster
 from planner.cli.commands.compare import compare
 from planner.cli.commands.estimate import estimate
+from planner.cli.commands.export import export
 from planner.cli.commands.inspect import inspect
 from planner.cli.commands.plan import plan
 from planner.cli.commands.report import report
+from planner.cli.commands.run import run
 from planner.cli.commands.schema import schema
 from planner.cli.commands.score import score
 from planner.cli.commands.split import split
@@ -31,6 +33,8 @@ COMMANDS: list[Callable[..., None]] = [
     estimate,
     inspect,
     validate,
+    run,
+    export,
     split,
     report,
     compare,

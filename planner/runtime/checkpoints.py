@@ -1,0 +1,69 @@
+"""Weights as `torch.distributed.checkpoint` sees them: with the model's own shapes, whatever the plan."""
+
+from typing import Any, cast
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.tensor import DTensor
+
+from planner.runtime.parameters import Storage
+
+
+class Boxes(torch.Tensor):
+    """A weight of which this rank holds several blocks, such as its heads of a fused QKV. They are views.
+
+    A checkpoint takes a DTensor's piece for one block. This has the same three methods, and lists them all.
+    """
+
+    blocks: dict[torch.Size, torch.Tensor]
+
+    def __new__(cls, local: torch.Tensor, storage: Storage) -> "Boxes":
+        self = torch.Tensor._make_wrapper_subclass(cls, storage.shape, dtype=local.dtype, device=local.device)
+        self.blocks = {torch.Size(start): local[window] for start, window in storage.boxes()}
+        return cast(Boxes, self)
+
+    def __repr__(self, **_: Any) -> str:
+        return f"<{len(self.blocks)} blocks of a weight of shape {tuple(self.shape)}>"
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise TypeError(
+            f"{function} is not possible on this entry of a state dict, which is only for saving and loading with "
+            "torch.distributed.checkpoint. To compute with a weight, take it from named_parameters()."
+        )
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(start, block.shape) for start, block in self.blocks.items()]
+
+    def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
+        properties = TensorProperties(dtype=self.dtype)
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
+        assert index.offset is not None
+        return self.blocks[index.offset]
+
+
+def entry(x: DTensor, storage: Storage) -> torch.Tensor:
+    """For a weight, or for optimizer state that lies as it does. Loading into the result changes `x`."""
+    return x.detach() if storage.is_one_box else Boxes(x.detach().to_local(), storage)
+
+
+def restored(given: torch.Tensor, weight: DTensor, storage: Storage) -> torch.Tensor:
+    """A state dict's entry as a DTensor like `weight`. A plain tensor is the whole weight."""
+    if isinstance(given, DTensor) or tuple(given.shape) != storage.shape:
+        return given
+    if not isinstance(given, Boxes):
+        return storage.distributed(storage.cut_from(given).to(weight.device))
+    result = cast(DTensor, torch.zeros_like(weight))
+    for start, block in Boxes(result.to_local(), storage).blocks.items():
+        block.copy_(given.blocks[start])
+    return result

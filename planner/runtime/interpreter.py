@@ -1,0 +1,240 @@
+"""How one rank carries out the tasks of a block."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import torch
+
+from planner.graph.analysis import needs_gradient
+from planner.graph.ir import INDEX, Graph, Layer, Node, Tensor
+from planner.ops.site import Moment, Site
+from planner.program.program import Program, Visit
+from planner.program.tasks import MICRO_BATCH_PHASES, BlockProgram, Call, Kind, Phase, Task, Value
+from planner.runtime.collectives import Move, local_step, rerouted, start_collective
+from planner.runtime.experts import origins, routing_of, run_routed
+from planner.runtime.kernels.table import Dtypes, run_kernel
+from planner.runtime.pending import Local, Pending, once_ready, ready
+from planner.runtime.pieces import Piece, Routing, cut_out, ranges_of
+from planner.runtime.ranks import Rank
+from planner.runtime.ring import Ring
+from planner.runtime.tapes import Tape
+from spmd_rules.layout import Layout
+
+
+@dataclass
+class Frame:
+    """One layer on one micro-batch. `early` has the results of tasks that ran ahead of their turn.
+
+    The layers of a chunk share their `routings`, which are by dispatch and by how experts and tokens are cut.
+    """
+
+    visit: Visit
+    values: dict[Value, Local] = field(default_factory=dict)
+    routings: dict[object, Routing] = field(default_factory=dict)
+    tapes: dict[Node, Tape] = field(default_factory=dict)
+    early: dict[Task, dict[Value, Local]] = field(default_factory=dict)
+
+
+class _Taping(NamedTuple):
+    """For each op that must be recorded: the inputs and operands for `Tape.record`, and its last gradient task."""
+
+    records: dict[Task, tuple[set[int], set[int]]]
+    last: set[Task]
+
+
+@lru_cache(maxsize=256)
+def _taping(block: BlockProgram, graph: Graph) -> _Taping:
+    """A gradient is taken through the latest run of its op, so a run that is repeated first records nothing."""
+    latest: dict[Node, Task] = {}
+    records: dict[Task, tuple[set[int], set[int]]] = {}
+    last: dict[Task, Task] = {}
+    for task in (leaf for phase in MICRO_BATCH_PHASES for whole in block.tasks(phase) for leaf in whole.leaves()):
+        if task.call and not task.call.gradient:
+            latest[task.call.node] = task
+        elif task.call and (gradient := task.call.gradient):
+            node = task.call.node
+            wanted, kept = records.setdefault(latest[node], (set(), set()))
+            wanted.update(at for at in gradient.of if node.inputs[at] in needs_gradient(graph))
+            kept.update(_operands_read(task.call))
+            last[latest[node]] = task
+    return _Taping(records, set(last.values()))
+
+
+def _operands_read(call: Call) -> list[int]:
+    assert call.gradient
+    return [*call.gradient.reads_inputs, *(len(call.node.inputs) + at for at in call.gradient.reads_outputs)]
+
+
+class Interpreter:
+    """`state` has the parameters' slots, by name and slot. `feed` and `moment` say what the tasks are being run for.
+
+    With the pass `overlap`, collectives on parameters and their gradients are not waited for until they must be.
+    """
+
+    def __init__(self, program: Program, rank: Rank, dtypes: Dtypes) -> None:
+        self.program, self.rank, self.dtypes = program, rank, dtypes
+        self.state: dict[tuple[str, str], Local] = {}
+        self.feed: Mapping[Tensor, torch.Tensor] = {}
+        self.moment = Moment()
+        self.differentiates = True
+        self._overlaps, self._origins = "overlap" in program.passes, origins(program.graph)
+        self._unsettled: list[Pending] = []
+        self._sites: dict[tuple[Node, object], Site] = {}
+        self._rings: dict[tuple[Node, object], Ring] = {}
+        self._moves: dict[Task, Move] = {}
+        self._handlers: dict[str, Callable[[Task, list[Local], Frame], Sequence[Local]]] = {
+            "load": self._load,
+            "read": lambda task, inputs, frame: inputs,
+            "cast": self._cast,
+            "op": self._op,
+            "gradient": self._gradient,
+            "reshard": lambda task, inputs, frame: self._reshard([task], inputs, frame),
+            "seed": lambda task, inputs, frame: [self.zeros(task.outputs[0], frame) + program.loss_weight],
+            "zeros": lambda task, inputs, frame: [self.zeros(task.outputs[0], frame)],
+            "add": lambda task, inputs, frame: [ready(inputs[0]) + ready(inputs[1])],
+            "accumulate": lambda task, inputs, frame: [once_ready(lambda x, total: total.add_(x), *inputs)],
+        }
+
+    def name(self, value: Value, layer: Layer | None) -> str:
+        return self.program.graph.resolve(value.tensor, layer) if layer else value.tensor.name
+
+    def piece(self, value: Value, frame: Frame) -> Piece:
+        ranges = ranges_of(value.tensor, value.layout.cuts, self.rank.geometry, self.rank.place)
+        key = self.routing_key(value.tensor, value.layout, frame)
+        return Piece(value.tensor, ranges, frame.routings[key] if key else None)
+
+    def zeros(self, value: Value, frame: Frame) -> torch.Tensor:
+        return torch.zeros(self.piece(value, frame).shape, dtype=self.dtypes[value.dtype], device=self.rank.device)
+
+    def routing_key(self, tensor: Tensor, layout: Layout, frame: Frame) -> tuple[str, tuple[object, ...]] | None:
+        if not (origin := self._origins.get(tensor)):
+            return None
+        label = frame.visit.layer.label if frame.visit.layer else ""
+        return origin.name.replace(INDEX, label), layout.cuts[: len(origin.factors) - len(origin.dims[-1])]
+
+    def run(self, frame: Frame, phase: Phase) -> None:
+        block, layer = frame.visit.program, frame.visit.layer
+        if layer:
+            self.moment.layer, self.moment.repeat = layer.label, layer.repeat
+        for task, dead in zip(block.tasks(phase), block.liveness.dead_after[phase]):
+            results = frame.early.pop(task) if task in frame.early else self._results(task, frame, frame.values)
+            while results:
+                self._store(*results.popitem(), frame)
+            for value in dead:
+                del frame.values[value]
+
+    def prefetch(self, frame: Frame, phase: Phase) -> None:
+        """Start to gather the weights of a block whose turn is next."""
+        fetched: dict[Value, Local] = {}
+        for task in frame.visit.program.tasks(phase) if self._overlaps else ():
+            moves = all(leaf.kind in ("cast", "reshard") for leaf in task.leaves())
+            if moves and all(v.kind is Kind.PARAMETER and (v.slot or v in fetched) for v in task.inputs):
+                frame.early[task] = self._results(task, frame, fetched)
+                fetched |= frame.early[task]
+        needed = {
+            value for task in frame.visit.program.tasks(phase) if task not in frame.early for value in task.inputs
+        }
+        for results in frame.early.values():
+            # What only led to another early result, such as a cast before a gather, is not held while waiting.
+            spent = results.keys() - needed - frame.visit.program.liveness.live_after[phase]
+            results.update(dict.fromkeys(spent, torch.empty(0)))
+
+    def unsettled(self) -> list[Pending]:
+        """Take over the gradients whose reductions have started. Until they are waited for, they hold buffers."""
+        started, self._unsettled = self._unsettled, []
+        return started
+
+    def _store(self, value: Value, local: Local, frame: Frame) -> None:
+        if not value.slot:
+            frame.values[value] = local
+            return
+        self.state[self.name(value, frame.visit.layer), value.slot] = local
+        if value.kind is Kind.GRADIENT and isinstance(local, Pending):
+            self._unsettled.append(local)
+
+    def _results(self, task: Task, frame: Frame, values: Mapping[Value, Local]) -> dict[Value, Local]:
+        known = {v: self.state[self.name(v, frame.visit.layer), v.slot] if v.slot else values[v] for v in task.inputs}
+        if task.parts and task.parts[0].is_collective:
+            moved = self._reshard(task.parts, [known[part.inputs[0]] for part in task.parts], frame)
+            return {part.outputs[0]: local for part, local in zip(task.parts, moved)}
+        for leaf in task.leaves():
+            known.update(zip(leaf.outputs, self._handlers[leaf.kind](leaf, [known[v] for v in leaf.inputs], frame)))
+        return {value: known[value] for value in task.outputs}
+
+    def _load(self, task: Task, inputs: list[Local], frame: Frame) -> list[Local]:
+        (value,), rank = task.outputs, self.rank
+        piece = cut_out(self.feed[value.tensor], value.tensor, value.layout.cuts, rank.geometry, rank.place)
+        return [piece.to(rank.device, self.dtypes[value.dtype])]
+
+    def _cast(self, task: Task, inputs: list[Local], frame: Frame) -> list[Local]:
+        return [once_ready(lambda x: x.to(self.dtypes[task.outputs[0].dtype]), *inputs)]
+
+    def _reshard(self, tasks: Sequence[Task], inputs: list[Local], frame: Frame) -> Sequence[Local]:
+        moves = [self._move(task, frame) for task in tasks]
+        if not tasks[0].is_collective:
+            return [once_ready(partial(local_step, moves[0], rank=self.rank), *inputs)]
+        started = start_collective(moves, list(map(ready, inputs)), self.rank)
+        return (
+            started if self._overlaps and tasks[0].inputs[0].tensor.kind == "parameter" else list(map(ready, started))
+        )
+
+    def _move(self, task: Task, frame: Frame) -> Move:
+        step, tensor = task.step, task.inputs[0].tensor
+        assert step
+        before, after = (self.routing_key(tensor, layout, frame) for layout in (step.source, step.target))
+        if before:
+            if after not in frame.routings:
+                frame.routings[after] = rerouted(step, tensor, frame.routings[before], self.rank)
+            return Move(step, tensor, self.rank, (frame.routings[before], frame.routings[after]))
+        if task not in self._moves:
+            self._moves[task] = Move(step, tensor, self.rank)
+        return self._moves[task]
+
+    def _op(self, task: Task, inputs: list[Local], frame: Frame) -> list[torch.Tensor]:
+        call, operands = task.call, list(map(ready, inputs))
+        assert call
+        record = _taping(frame.visit.program, self.program.graph).records.get(task)
+        if call.ring:
+            outputs = self._ring(call).forward(*operands)
+        elif record and self.differentiates:
+            frame.tapes[call.node] = Tape()
+            outputs = frame.tapes[call.node].record(self._kernel(task, operands, frame), operands, *record)
+        else:
+            outputs = list(self._kernel(task, operands, frame)(*operands))
+        residuals = [torch.empty(0)] * (len(task.outputs) - len(outputs))  # the tape has its own
+        return [y.to(self.rank.device) for y in outputs] + residuals
+
+    def _kernel(
+        self, task: Task, operands: list[torch.Tensor], frame: Frame
+    ) -> Callable[..., tuple[torch.Tensor, ...]]:
+        assert task.call
+        node, strategy = task.call.node, task.call.strategy
+        if (node, strategy) not in self._sites:
+            self._sites[node, strategy] = Site(node, strategy, self.rank.geometry, self.rank.place, self.moment)
+        site = self._sites[node, strategy]
+        routed = next((value for value in task.inputs + task.outputs if value.tensor in self._origins), None)
+        if routed is None:
+            return partial(run_kernel, site, self.dtypes)
+        key = self.routing_key(routed.tensor, routed.layout, frame)
+        if key not in frame.routings:
+            frame.routings[key] = routing_of(site, operands[1])
+        return partial(run_routed, site, self.dtypes, frame.routings[key], self._origins[routed.tensor])
+
+    def _gradient(self, task: Task, inputs: list[Local], frame: Frame) -> list[torch.Tensor]:
+        call, operands = task.call, list(map(ready, inputs))
+        assert call and call.gradient
+        if call.ring:
+            return self._ring(call).backward(*operands)
+        read, tape = _operands_read(call), frame.tapes[call.node]
+        if task in _taping(frame.visit.program, self.program.graph).last:
+            del frame.tapes[call.node]
+        count = len(operands) - len(read)
+        found = tape.gradients(call.gradient.of, operands[:count], dict(zip(read, operands[count:])))
+        return [self.zeros(value, frame) if dx is None else dx for value, dx in zip(task.outputs, found)]
+
+    def _ring(self, call: Call) -> Ring:
+        if (call.node, call.strategy) not in self._rings:
+            self._rings[call.node, call.strategy] = Ring(call, self.rank, self.moment)
+        return self._rings[call.node, call.strategy]

@@ -1,0 +1,230 @@
+"""Attention and rotary positions.
+
+Attention is `scaled_dot_product_attention` where that can express it. A ring also needs each row's log-sum-exp, and
+gradients for some of the keys given the result over all: `attend` and `attend_backward`. Those take the flash kernels
+where they can, and otherwise plain products over a block of queries at a time, as do soft caps, ALiBi and sinks.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from planner.ops.attention import _alibi_slopes, _frequencies, _scale
+from planner.ops.site import Site
+from planner.runtime.kernels.table import KERNELS, positions, seeded
+
+_HIDDEN = -1e30  # a masked score; finite, so that a row with no visible key stays a number
+_QUERIES_A_BLOCK = 1024
+_aten = torch.ops.aten
+
+
+def heads_first(site: Site, x: Tensor) -> Tensor:
+    """[b, h, s, d] from the op's layout, and back."""
+    return x.transpose(1, 2) if site.attrs.get("layout", "bshd") == "bshd" else x
+
+
+class _Region(NamedTuple):
+    """The queries and keys that meet at all. Each of these sees all of those, or is `causal` among them."""
+
+    queries: slice = slice(None)
+    keys: slice = slice(None)
+    causal: bool = False
+
+
+@lru_cache(maxsize=1024)
+def _region(site: Site, window: int | None) -> _Region | None:
+    """None if it takes a mask to say what is visible."""
+    queries, keys = (site.index(site.node.labels(label)) for label in "st")
+    if window and window < site.full_count(site.node.labels("t")):
+        return None
+    if not site.attrs.get("causal"):
+        return _Region()
+    if (np.diff(queries) < 0).any() or (np.diff(keys) < 0).any():
+        return None
+    if np.array_equal(queries, keys):
+        return _Region(causal=True)
+    first, stop = int((queries < keys[0]).sum()), int((keys <= queries[-1]).sum())
+    return _Region(slice(first, None), slice(stop)) if stop and queries[first] >= keys[stop - 1] else None
+
+
+def _distances(site: Site, device: torch.device, rows: slice = slice(None)) -> Tensor:
+    return positions(site, "s", device)[rows, None] - positions(site, "t", device)
+
+
+def _visible(site: Site, distances: Tensor) -> Tensor:
+    visible = distances >= 0 if site.attrs.get("causal") else torch.ones_like(distances, dtype=torch.bool)
+    return visible & (distances.abs() < window) if (window := site.attr("window")) else visible
+
+
+def _dropout_rate(site: Site) -> float:
+    return site.attrs.get("dropout") or 0.0 if site.moment.dropout else 0.0
+
+
+def _changes_scores(site: Site) -> bool:
+    return any(site.attrs.get(name) for name in ("softcap", "alibi", "sinks"))
+
+
+def _attention(site: Site, q: Tensor, k: Tensor, v: Tensor, *fourth: Tensor) -> Tensor:
+    q, k, v = (heads_first(site, x) for x in (q, k, v))
+    if _changes_scores(site):
+        return heads_first(site, _Blockwise.apply(site, q, k, v, *fourth))
+    region, mask = _region(site, site.attr("window")), fourth[0] if fourth else None
+    if region != _Region() and (fourth or region != _Region(causal=True)):
+        visible = _visible(site, _distances(site, q.device))
+        mask = visible if mask is None else mask.where(visible, -torch.inf)
+    if mask is not None:  # the GPU kernels that take a mask take no grouped heads
+        mask = mask[(None,) * (4 - mask.ndim)]
+        k, v = (_per_query_head(site, x) for x in (k, v))
+    causal, grouped = mask is None and region != _Region(), q.shape[1] != k.shape[1]
+    with seeded(site, q.device):
+        y = functional.scaled_dot_product_attention(
+            q, k, v, mask, _dropout_rate(site), causal, scale=_scale(site), enable_gqa=grouped
+        )
+    return heads_first(site, y)
+
+
+def _per_query_head(site: Site, x: Tensor) -> Tensor:
+    return x.repeat_interleave(site.size("g"), 1) if site.size("g") > 1 else x
+
+
+class Flash(NamedTuple):
+    """A device's fused kernels, as `torch.nn.functional` does not offer them: with the log-sum-exp."""
+
+    takes: Callable[[Tensor], bool]
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+
+
+def _cuda_backward(dy: Tensor, q: Tensor, k: Tensor, *rest: Any, scale: float) -> Any:
+    v, y, log_total, rate, causal = rest
+    seed, offset = q.new_zeros(2, dtype=torch.uint64), q.new_zeros((), dtype=torch.uint64)  # read only for dropout
+    return _aten._scaled_dot_product_flash_attention_backward(
+        dy, q, k, v, y, log_total, None, None, q.shape[2], k.shape[2], rate, causal, seed, offset, scale=scale
+    )
+
+
+FLASH = {
+    "cpu": Flash(
+        lambda q: True,
+        _aten._scaled_dot_product_flash_attention_for_cpu,
+        _aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    ),
+    "cuda": Flash(
+        lambda q: q.dtype == torch.bfloat16 and q.shape[3] % 8 == 0 and q.shape[3] <= 256,
+        _aten._scaled_dot_product_flash_attention,
+        _cuda_backward,
+    ),
+}
+
+
+def _flash_region(site: Site, q: Tensor, k: Tensor, v: Tensor, *fourth: Tensor) -> _Region | None:
+    plain = not (fourth or _changes_scores(site) or _dropout_rate(site)) and q.shape[3] == v.shape[3]
+    return _region(site, site.attr("window")) if plain and FLASH[q.device.type].takes(q) else None
+
+
+def attend(site: Site, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The result over the keys given, and each row's log-sum-exp. Heads come first."""
+    q, k, v = inputs[:3]
+    y = q.new_zeros((*q.shape[:3], v.shape[3]))
+    log_total = q.new_full(q.shape[:3], _HIDDEN, dtype=torch.promote_types(q.dtype, torch.float32))
+    if region := _flash_region(site, *inputs):
+        rows, keys, causal = region
+        operands = (x.contiguous() for x in (q[:, :, rows], k[:, :, keys], v[:, :, keys]))
+        results = FLASH[q.device.type].forward(*operands, 0.0, causal, scale=_scale(site))
+        y[:, :, rows], log_total[:, :, rows] = results[:2]
+        return y, log_total
+    for rows in _blocks(q):
+        scores = _scores(site, rows, *inputs)
+        log_total[:, :, rows] = scores.logsumexp(-1)
+        y[:, :, rows] = _weighted(site, rows, (scores - log_total[:, :, rows, None]).exp(), v)
+    return y, log_total
+
+
+def attend_backward(site: Site, dy: Tensor, y: Tensor, log_total: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """The inputs' gradients through the keys given. `y` and `log_total` are over all keys."""
+    gradients = [torch.zeros_like(x) for x in inputs]
+    if region := _flash_region(site, *inputs):
+        rows, keys, causal = region
+        parts = zip((dy, *inputs, y, log_total), (rows, rows, keys, keys, rows, rows))
+        operands = (x[:, :, part].contiguous() for x, part in parts)
+        found = FLASH[dy.device.type].backward(*operands, 0.0, causal, scale=_scale(site))
+        for gradient, part, values in zip(gradients, (rows, keys, keys), found):
+            gradient[:, :, part] = values
+        return gradients
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    for rows in _blocks(dy):
+        with torch.enable_grad():
+            weights = (_scores(site, rows, *leaves) - log_total[:, :, rows, None]).exp()
+            # With the total held fixed, the second term makes up for the softmax's normalisation.
+            share = _weighted(site, rows, weights, leaves[2]) - y[:, :, rows] * weights.sum(-1, keepdim=True)
+        for gradient, values in zip(gradients, torch.autograd.grad(share, leaves, dy[:, :, rows].to(share.dtype))):
+            gradient += values
+    return gradients
+
+
+def _blocks(q: Tensor) -> list[slice]:
+    return [slice(start, start + _QUERIES_A_BLOCK) for start in range(0, q.shape[2], _QUERIES_A_BLOCK)]
+
+
+def _scores(site: Site, rows: slice, q: Tensor, k: Tensor, v: Tensor, *fourth: Tensor) -> Tensor:
+    """A sink is a further column, which goes with the first key so that it counts once."""
+    products = q[:, :, rows] @ _per_query_head(site, k).mT
+    scores = products.to(torch.promote_types(q.dtype, torch.float32)) * _scale(site)
+    distances, sinks = _distances(site, q.device, rows), site.attrs.get("sinks")
+    if cap := site.attrs.get("softcap"):
+        scores = cap * (scores / cap).tanh()
+    if fourth and not sinks:
+        scores = scores + fourth[0].expand(*q.shape[:3], k.shape[2])[:, :, rows]
+    if site.attrs.get("alibi"):
+        scores = scores - scores.new_tensor(_alibi_slopes(site))[:, None, None] * distances
+    scores = scores.where(_visible(site, distances), _HIDDEN)
+    if not sinks:
+        return scores
+    column = fourth[0].to(scores.dtype) + (0.0 if 0 in site.index(site.node.labels("t")) else _HIDDEN)
+    return torch.cat([scores, column.expand(*scores.shape[:3], 1)], -1)
+
+
+def _weighted(site: Site, rows: slice, weights: Tensor, v: Tensor) -> Tensor:
+    with seeded(site, v.device, rows.start):
+        kept = functional.dropout(weights[..., : v.shape[2]].to(v.dtype), _dropout_rate(site))
+    return kept @ _per_query_head(site, v)
+
+
+class _Blockwise(torch.autograd.Function):
+    """Saves what a flash kernel saves, and no scores."""
+
+    @staticmethod
+    def forward(ctx: Any, site: Site, *inputs: Tensor) -> Tensor:
+        y, log_total = attend(site, *inputs)
+        ctx.site = site
+        ctx.save_for_backward(y, log_total, *inputs)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *attend_backward(ctx.site, incoming[0], *ctx.saved_tensors)
+
+
+@lru_cache(maxsize=64)
+def _turns(site: Site, frequencies: Sequence[float], gain: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The cosines and the sines, computed in float64 and shared by the layers."""
+    angles = site.index(site.node.labels("s"))[:, None, None] * np.array(frequencies)
+    return torch.tensor(gain * np.stack([np.cos(angles), np.sin(angles)]), dtype=dtype, device=device)
+
+
+def _rotary(site: Site, x: Tensor) -> Tensor:
+    cos, sin = _turns(site, tuple(_frequencies(site)), site.attr("gain", 1.0), x.dtype, x.device)
+    start, count = site.attrs.get("start", 0), cos.shape[-1]
+    before, turning, after = x.split_with_sizes([start, 2 * count, x.shape[-1] - start - 2 * count], -1)
+    shape, axis = ((count, 2), -1) if site.attrs.get("interleaved") else ((2, count), -2)
+    a, b = turning.unflatten(-1, shape).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return turned if turned.shape == x.shape else torch.cat([before, turned, after], -1)
+
+
+KERNELS |= {"attention": _attention, "rotary": _rotary}

@@ -1,0 +1,103 @@
+"""One rank's piece of a tensor. A piece of a routed tensor has a row for each token that visits an expert."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from planner.graph.ir import Array, Tensor
+from planner.ops.site import Geometry
+from spmd_rules.mesh import Axes, Coordinates
+
+Ranges = list[range]
+
+
+def ranges_of(tensor: Tensor, cuts: Sequence[Axes], geometry: Geometry, place: Coordinates) -> Ranges:
+    return [geometry.mesh.piece(geometry.sizes[factor], axes, place) for factor, axes in zip(tensor.factors, cuts)]
+
+
+def folded(lengths: Sequence[int], tensor: Tensor) -> list[int]:
+    """From one length a factor to one a dimension."""
+    sizes = iter(lengths)
+    return [prod([next(sizes) for _ in dim]) for dim in tensor.dims]
+
+
+def cut_out(
+    whole: torch.Tensor, tensor: Tensor, cuts: Sequence[Axes], geometry: Geometry, place: Coordinates
+) -> torch.Tensor:
+    piece = whole.reshape([geometry.sizes[factor] for factor in tensor.factors])
+    for slot, (factor, axes) in enumerate(zip(tensor.factors, cuts)):
+        indices = geometry.indices(factor, axes, place)
+        if len(indices) and (np.diff(indices) == 1).all():
+            piece = piece.narrow(slot, int(indices[0]), len(indices))
+        else:
+            piece = piece.index_select(slot, torch.as_tensor(indices, device=piece.device))
+    return piece.reshape(folded(piece.shape, tensor))
+
+
+class Routing:
+    """Which tokens visit which experts, in one piece. `mask` has a dimension for each factor of [experts, *tokens].
+
+    Rows are in the order of the mask's elements, so those of an expert lie together.
+    """
+
+    def __init__(self, mask: torch.Tensor) -> None:
+        self.mask = mask
+
+    @cached_property
+    def coordinates(self) -> Array:
+        """[rows, factors], on the host: the sizes of messages and products follow from them."""
+        return np.asarray(self.mask.nonzero().cpu().numpy())
+
+    def __len__(self) -> int:
+        return len(self.coordinates)
+
+    def flat_index(self, slots: Sequence[int]) -> torch.Tensor:
+        """Each row's place in a flattened tensor that has only these factors."""
+        return torch.as_tensor(self._flat_index(slots), device=self.mask.device)
+
+    def counts(self, factors: int) -> list[int]:
+        """The number of rows for each combination of the first factors."""
+        counts = np.bincount(self._flat_index(range(factors)), minlength=self.mask.shape[:factors].numel())
+        return list(map(int, counts))
+
+    def rows_within(self, window: Sequence[range]) -> Array:
+        low, high = [part.start for part in window], [part.stop for part in window]
+        return np.flatnonzero(((self.coordinates >= low) & (self.coordinates < high)).all(1))
+
+    def _flat_index(self, slots: Sequence[int]) -> Array:
+        index = np.zeros(len(self), dtype=np.int64)
+        for slot in slots:
+            index = index * self.mask.shape[slot] + self.coordinates[:, slot]
+        return index
+
+
+class Piece:
+    """`shape` is that of the local tensor, and `lengths` is the same with a dimension for each factor."""
+
+    def __init__(self, tensor: Tensor, ranges: Ranges, routing: Routing | None = None) -> None:
+        self.ranges, self.routing = ranges, routing
+        self.lengths = [len(part) for part in ranges]
+        self.shape = folded(self.lengths, tensor)
+        if routing is not None:
+            self.lengths = [len(routing), *self.lengths[routing.mask.ndim :]]
+            self.shape = [len(routing), prod(self.lengths[1:])]
+
+    def window(self, other: Ranges) -> tuple[tuple[Any, ...], list[int]]:
+        """The index and the lengths of what this piece has in common with another."""
+        common = list(map(_overlap, self.ranges, other))
+        index: list[Any] = [slice(part.start, part.stop) for part in common]
+        lengths = [len(part) for part in common]
+        if self.routing is not None:
+            leading = self.routing.mask.ndim
+            rows = self.routing.rows_within(common[:leading])
+            index[:leading], lengths[:leading] = [torch.as_tensor(rows, device=self.routing.mask.device)], [len(rows)]
+        return tuple(index), lengths
+
+
+def _overlap(own: range, other: range) -> range:
+    """Counted from the start of `own`."""
+    return range(len(own))[max(other.start - own.start, 0) : max(other.stop - own.start, 0)]

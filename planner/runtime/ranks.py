@@ -1,0 +1,92 @@
+"""This process's place in a plan: its device, its stage, and the process groups that the program needs."""
+
+import atexit
+import os
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from cluster_specs.errors import InputError
+from planner.program.program import Program
+from planner.program.tasks import Phase
+from spmd_rules import Mesh
+from spmd_rules.mesh import Axes, Coordinates
+
+
+class Peers(NamedTuple):
+    """A process group, and the coordinates of its members in the order of their ranks."""
+
+    group: dist.ProcessGroup
+    places: list[dict[str, int]]
+
+
+def check_world_size(mesh: Mesh, world_size: int) -> None:
+    if world_size != (devices := prod(mesh.shape)):
+        raise InputError(
+            f"the plan is for {devices} devices, but the world size is {world_size}. Start {devices} ranks in all "
+            "(torchrun's --nnodes x --nproc-per-node), or plan for the cluster that you have."
+        )
+
+
+def join(mesh: Mesh) -> torch.device:
+    """Join the job that torchrun started, unless the caller has: NCCL on GPUs, and gloo otherwise."""
+    if not dist.is_initialized() and "WORLD_SIZE" not in os.environ:
+        raise InputError(f"this process is no rank of a job. Start it with torchrun, on {prod(mesh.shape)} ranks.")
+    check_world_size(mesh, dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]))
+    on_gpu = torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+    if on_gpu and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if on_gpu else "gloo")
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+class Rank:
+    """Rank r is device r of the plan's mesh. All ranks make this together, since making a group is collective."""
+
+    def __init__(self, mesh: Mesh, program: Program, device: torch.device) -> None:
+        self.device, self.geometry, self._mesh = device, program.geometry, mesh
+        self._places = list(mesh.devices())
+        self.place = self._places[dist.get_rank()]
+        self.stage = self.place.get("pp", 0)
+        # A DeviceMesh needs an axis, even for a stage of one device.
+        sizes = mesh.sizes | ({} if self.geometry.mesh.names else {"device": 1})
+        world = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        self.stage_mesh = world[tuple(axis for axis in sizes if axis != "pp")]
+        self._peers = {}
+        for axes in sorted(set(_axes_in_use(program))):
+            group = world.get_group(axes[0]) if len(axes) == 1 else self._group_along(axes)
+            self._peers[axes] = Peers(group, [self._places[rank] for rank in dist.get_process_group_ranks(group)])
+
+    def peers(self, axes: Axes) -> Peers:
+        """The ranks that differ from this one only along `axes`."""
+        return self._peers[tuple(sorted(axes))]
+
+    def rank_at(self, changed: Coordinates) -> int:
+        return self._mesh.index(self._mesh.names, {**self.place, **changed})
+
+    def group_of_stages(self, stages: Sequence[int]) -> dist.ProcessGroup:
+        """A new group of the ranks that have the same place in these stages. All ranks must ask for it."""
+        return self._group_along(("pp",), stages)
+
+    def _group_along(self, axes: Axes, stages: Sequence[int] | None = None) -> dist.ProcessGroup:
+        others = [axis for axis in self._mesh.names if axis not in axes]
+        members: dict[int, list[int]] = {}
+        for rank, place in enumerate(self._places):
+            if stages is None or place["pp"] in stages:
+                members.setdefault(self._mesh.index(others, place), []).append(rank)
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(list(members.values()))[0]
+        return group
+
+
+def _axes_in_use(program: Program) -> Iterator[Axes]:
+    for task in (leaf for phase in Phase for whole in program.tasks(phase) for leaf in whole.leaves()):
+        if task.step and (task.is_collective or task.inputs[0].tensor.density < 1):
+            yield tuple(sorted(task.step.axes))
+        if task.call and task.call.ring:
+            yield tuple(sorted(task.call.ring))

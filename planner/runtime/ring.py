@@ -1,0 +1,77 @@
+"""Ring attention: keys and values go round the context ranks, and their gradients travel with them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from planner.ops import OPS
+from planner.ops.site import Moment, Site
+from planner.program.tasks import Call
+from planner.runtime.kernels.attention import attend, attend_backward, heads_first
+from planner.runtime.pending import Pending
+from planner.runtime.ranks import Rank
+from spmd_rules import Mesh
+
+_VISITOR = "visitor"  # an extra mesh axis, which says whose keys a rank holds just now
+
+
+class Ring:
+    """Each hop's keys are sent on while the hop is computed."""
+
+    def __init__(self, call: Call, rank: Rank, moment: Moment) -> None:
+        mesh, peers = rank.geometry.mesh, rank.peers(call.ring)
+        hops, here = mesh.size(call.ring), mesh.index(call.ring, rank.place)
+        wider = replace(rank.geometry, mesh=Mesh((*mesh.shape, hops), (*mesh.names, _VISITOR), mesh.groups))
+        strategy = (*call.strategy, (_VISITOR, call.node.labels(OPS[call.node.op].rotates or "")[0]))
+        places = [rank.place | {_VISITOR: (here - hop) % hops} for hop in range(hops)]
+        self._sites = [Site(call.node, strategy, wider, place, moment) for place in places]
+        ranks = {mesh.index(call.ring, place): rank.rank_at(place) for place in peers.places}
+        self._group, self._next, self._previous = peers.group, ranks[(here + 1) % hops], ranks[(here - 1) % hops]
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *fourth: Tensor) -> list[Tensor]:
+        total: tuple[Tensor, Tensor] | None = None
+        for hop, site in enumerate(self._sites):
+            coming = self._pass_on(hop, (k, v)) if site is not self._sites[-1] else None
+            part = attend(site, *(heads_first(site, x) for x in (q, k, v)), *fourth)
+            total = _merged(total, part) if total else part
+            k, v = coming.result() if coming else (k, v)
+        assert total
+        return [heads_first(self._sites[0], total[0].to(q.dtype)), total[1]]
+
+    def backward(self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor) -> list[Tensor]:
+        masks = len(self._sites[0].node.inputs) - 3
+        y, log_total = saved[masks : masks + 2]
+        totals: list[Tensor] = []
+        for hop, site in enumerate(self._sites):
+            coming = self._pass_on(hop, (k, v)) if site is not self._sites[-1] else None
+            incoming, result, *inputs = (heads_first(site, x) for x in (dy, y, q, k, v))
+            parts = attend_backward(site, incoming, result, log_total, *inputs, *saved[:masks])
+            parts[:3] = [heads_first(site, part) for part in parts[:3]]
+            totals = [total + part for total, part in zip(totals, parts)] or parts
+            k, v = coming.result() if coming else (k, v)
+            totals[1:3] = self._pass_on(hop, totals[1:3]).result()
+        return totals
+
+    def _pass_on(self, hop: int, pair: Sequence[Tensor]) -> Pending:
+        shapes = self._sites[(hop + 1) % len(self._sites)].input_shapes[1:3]
+        sizes = [prod(shape) for shape in shapes]
+        outbox, inbox = torch.cat([x.reshape(-1) for x in pair]), pair[0].new_empty(sum(sizes))
+        sending = dist.P2POp(dist.isend, outbox, self._next, self._group)
+        works = dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, inbox, self._previous, self._group)])
+
+        def finish() -> list[Tensor]:
+            for work in works:
+                work.wait()
+            return [part.view(shape) for part, shape in zip(inbox.split_with_sizes(sizes), shapes)]
+
+        return Pending(finish)
+
+
+def _merged(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """(result, log-sum-exp) over two sets of keys, from those over each."""
+    log_total = torch.logaddexp(a[1], b[1])
+    return a[0] * (a[1] - log_total).exp()[..., None] + b[0] * (b[1] - log_total).exp()[..., None], log_total

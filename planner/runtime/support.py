@@ -1,0 +1,31 @@
+"""What the runtime does not do."""
+
+from cluster_specs.errors import InputError
+from planner.plans.plan import Plan
+from planner.runtime.experts import origins
+from planner.runtime.kernels import KERNELS
+
+# The other passes only order and size tasks, which are run as they stand. These would need kernels of their own.
+IDLE_PASSES = frozenset({"fuse_bias", "fuse_elementwise", "fuse_accumulation", "in_place"})
+_MISSING = {"fp16": "scales no loss", "fp8": "has no fp8 products"}
+
+
+def check_supported(plan: Plan) -> list[str]:
+    """Refuse a plan that cannot be run, and return warnings for one whose estimate will not hold."""
+    if missing := _MISSING.get(plan.job.precision):
+        raise InputError(
+            f"the plan's precision is {plan.job.precision}, but this runtime {missing}. "
+            "Plan with --precision bf16 or fp32, or export the plan to another trainer."
+        )
+    for node in plan.graph.nodes:
+        if node.op not in KERNELS or (node.op == "opaque" and not node.attrs.get("call")):
+            raise InputError(
+                f"{node.name}: the op {node.attrs.get('name', node.op)} has no torch kernel, so the plan cannot run "
+                "on torch.distributed. Write it with the built-in ops."
+            )
+    origins(plan.graph)
+    if idle := sorted(plan.program.passes & IDLE_PASSES):
+        return [
+            f"these passes of the plan have no effect here, so it will be slower than predicted: {', '.join(idle)}."
+        ]
+    return []
