@@ -1,0 +1,40 @@
+from typing import Annotated
+
+import typer
+
+from planner.cli.options import Json, PlanPath
+from planner.cli.output import answer, complain, working, wrote
+
+
+def export(
+    plan: PlanPath,
+    target: Annotated[str, typer.Option("--to", metavar="TARGET", help="megatron, torchtitan, deepspeed or onnx.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="PATH", help="A file, or for onnx a folder.")],
+    as_json: Json = False,
+) -> None:
+    """Write a saved plan as a trainer's settings, and print the line that launches it.
+
+    megatron writes a shell script, torchtitan a TOML file with a module beside it, deepspeed a JSON config, and onnx
+    a model for each stage.
+
+    \b
+    Example:
+      plan-model llama-3-70b --cluster 8x8xH100 --engine megatron -o plan.json
+      plan-model export plan.json --to megatron -o train.sh
+    """
+    import planner
+    from planner.cli.reporting import check_files
+    from planner.export.targets import export_plan
+    from planner.report.wording import printable
+
+    check_files((), plan, output)
+    with working("Exporting"):
+        result = export_plan(planner.Plan.load(plan), target.strip().lower(), output)
+    for file in result.files:
+        wrote(file)
+    for note in result.notes:
+        complain("note", note)
+    if as_json:
+        answer(True, {**result._asdict(), "files": [str(file) for file in result.files]}, "")
+    elif result.launch:
+        print(printable(result.launch))  # on one line however long, so that it can be pasted

@@ -1,0 +1,222 @@
+"""A plan as a script that runs Megatron-LM's pretrain_gpt.py."""
+
+import shlex
+from itertools import groupby
+from math import ceil
+from pathlib import Path
+
+from planner.export.launch import Setup, header, recompute_of, shell_path, torchrun
+from planner.models.decoder import Decoder, Experts
+from planner.models.huggingface.rope import Scaling
+from planner.plans.checks import recomputed_layers
+from planner.plans.decoder_traits import decoder_of, rope_scaling_of
+from planner.plans.plan import Plan
+from planner.program.lowering import settings_of
+
+RELEASE = "Megatron-LM core_v0.16.1"
+
+Flags = dict[str, str | float | bool | None]
+"""True is a flag without a value. False and None are left out."""
+
+_CONTEXT_STYLES = {"ring": "p2p", "all-to-all": "a2a", "all-gather": "all_gather"}
+_VOCAB_MULTIPLE = 128  # Megatron's default, for each tensor-parallel rank
+_BUILT_IN_ROPE_FACTOR = 8
+_TRIAL = "--mock-data --tokenizer-type NullTokenizer --train-iters 20 --lr 1e-4 --log-interval 1 --eval-iters 0"
+
+
+def megatron_setup(plan: Plan, path: Path) -> Setup:
+    spec, scaling = decoder_of(plan.graph), rope_scaling_of(plan.graph)
+    assert spec
+    groups = {
+        "model": _shape(plan, spec) | _attention(spec) | _positions(spec, scaling),
+        "experts": _experts(plan, spec, spec.experts) if spec.experts else {},
+        "layout": _layout(plan) | _stages(plan) | _recompute(plan),
+        "training": _job(plan) | _speed(plan, spec),
+    }
+    arrays = {name: _array(name, flags) for name, flags in groups.items() if flags}
+    words = " ".join(f'"${{{name}[@]}}"' for name in arrays)
+    notes = _notes(plan, spec, scaling)
+    script = (
+        f"#!/usr/bin/env bash\n{header(plan, RELEASE, *notes)}set -euo pipefail\n\n"
+        f"export CUDA_DEVICE_MAX_CONNECTIONS=1\n\n{''.join(arrays.values())}\n"
+        f"if [ $# -eq 0 ]; then\n  set -- {_TRIAL} --eval-interval 1000\nfi\n\n"
+        f'exec {torchrun(plan)} \\\n  pretrain_gpt.py {words} "$@"\n'
+    )
+    return Setup({path: script}, f"bash {shell_path(path)}", notes)
+
+
+def _array(name: str, flags: Flags) -> str:
+    lines = [
+        f"  --{flag}\n" if value is True else f"  --{flag} {shlex.quote(str(value))}\n"
+        for flag, value in flags.items()
+        if value is not None and value is not False
+    ]
+    return f"{name}=(\n{''.join(lines)})\n"
+
+
+def _shape(plan: Plan, spec: Decoder) -> Flags:
+    return {
+        "num-layers": spec.layers,
+        "hidden-size": spec.hidden,
+        "ffn-hidden-size": spec.ffn_hidden,
+        "vocab-size": spec.vocab,
+        "padded-vocab-size": _padded_vocab(plan, spec),
+        "max-position-embeddings": max(spec.max_positions, plan.job.seq_len or 1),
+        "untie-embeddings-and-output-weights": not spec.tied_embeddings,
+        "normalization": "RMSNorm" if spec.norm == "rms" else "LayerNorm",
+        "norm-epsilon": spec.norm_eps,
+        "swiglu": spec.gated,
+        "no-bias-gelu-fusion": spec.activation == "gelu",  # the fused kernel is the tanh approximation
+        "disable-bias-linear": not spec.mlp_bias,
+        "add-qkv-bias": spec.qkv_bias and not spec.mlp_bias,
+        "hidden-dropout": spec.residual_dropout,
+    }
+
+
+def _padded_vocab(plan: Plan, spec: Decoder) -> int:
+    multiple = _VOCAB_MULTIPLE * plan.degree("tp")
+    return multiple * ceil(spec.vocab / multiple)
+
+
+def _attention(spec: Decoder) -> Flags:
+    flags: Flags = {"num-attention-heads": spec.heads, "attention-dropout": spec.attention_dropout}
+    if latent := spec.latent:
+        return flags | {
+            "multi-latent-attention": True,
+            "q-lora-rank": latent.query_rank,
+            "kv-lora-rank": latent.key_value_rank,
+            "qk-head-dim": spec.head_size - latent.rotary_size,
+            "qk-pos-emb-head-dim": latent.rotary_size,
+            "v-head-dim": latent.value_size,
+            "qk-layernorm": True,
+        }
+    flags |= {"kv-channels": spec.head_size, "qk-layernorm": spec.qk_norm == "head"}
+    if spec.kv_heads < spec.heads:
+        flags |= {"group-query-attention": True, "num-query-groups": spec.kv_heads}
+    if window := next(filter(None, spec.windows), None):
+        flags["window-size"] = f"{window - 1},0"  # keys to the left and right of the query's own
+        flags["window-attn-skip-freq"] = None if all(spec.windows) else _pattern([*map(bool, spec.windows)])
+    return flags
+
+
+def _pattern(by_layer: list[bool]) -> str:
+    return "+".join(f"[{value:d}]*{len([*run])}" for value, run in groupby(by_layer))
+
+
+def _positions(spec: Decoder, scaling: Scaling | None) -> Flags:
+    if not spec.rope or not scaling:
+        return {"position-embedding-type": "learned_absolute"}
+    flags: Flags = {"position-embedding-type": "rope", "rotary-base": int(scaling.rope_theta)}
+    if scaling.kind == "yarn":
+        stretch = {"rotary-scaling-factor": scaling.factor, "mscale": scaling.mscale, "mscale-all-dim": scaling.mscale}
+        return flags | {"rope-type": "yarn", **stretch}
+    if spec.latent:
+        return flags | {"rope-type": "rope", "no-rope-fusion": True}
+    if scaling.kind == "llama3":
+        flags |= {"use-rope-scaling": True, "rope-scaling-factor": scaling.factor}
+    share = 2 * len(spec.rope.frequencies) / spec.head_size
+    return flags | {"rotary-percent": share < 1 and share, "rotary-interleaved": spec.rope.interleaved}
+
+
+def _experts(plan: Plan, spec: Decoder, experts: Experts) -> Flags:
+    devices = plan.cluster.device_kinds(0, plan.cluster.devices)
+    routed = [layer >= experts.dense_layers for layer in range(spec.layers)]
+    return {
+        "num-experts": experts.count,
+        "moe-router-topk": experts.per_token,
+        "moe-ffn-hidden-size": experts.width,
+        "moe-shared-expert-intermediate-size": experts.shared_width or None,
+        "moe-layer-freq": None if all(routed) else _pattern(routed),
+        "moe-router-score-function": experts.score,
+        "moe-router-pre-softmax": experts.score == "softmax" and not experts.normalised,
+        "moe-router-topk-scaling-factor": experts.gain != 1 and experts.gain,
+        "moe-router-enable-expert-bias": experts.balanced,
+        "moe-router-num-groups": experts.groups > 1 and experts.groups,
+        "moe-router-group-topk": experts.groups > 1 and experts.top_groups,
+        "moe-router-dtype": "fp32",
+        "moe-token-dispatcher-type": "alltoall",
+        "moe-grouped-gemm": all(device.architecture != "volta" for device in devices),
+        "moe-permute-fusion": True,
+        "expert-model-parallel-size": plan.degree("ep"),
+        "expert-tensor-parallel-size": plan.degree("etp"),
+    }
+
+
+def _layout(plan: Plan) -> Flags:
+    cp, zero = plan.degree("cp"), plan.chunks[0].zero
+    groups = plan.degree("dp") * cp // plan.degree("zero")
+    return {
+        "tensor-model-parallel-size": plan.degree("tp"),
+        "sequence-parallel": plan.layout.sequence_parallel,
+        "context-parallel-size": cp,
+        "cp-comm-type": cp > 1 and _CONTEXT_STYLES[plan.chunks[0].sharding.context_style],
+        "use-distributed-optimizer": zero > 0,
+        "num-distributed-optimizer-instances": zero > 0 and groups > 1 and groups,
+        "pipeline-model-parallel-size": plan.degree("pp"),
+    }
+
+
+def _stages(plan: Plan) -> Flags:
+    counts, virtual = [layers for _, layers in recomputed_layers(plan)], plan.layout.virtual_stages
+    if len(set(counts)) == 1:
+        return {"num-layers-per-virtual-pipeline-stage": virtual > 1 and counts[0]}
+    return {"pipeline-model-parallel-layout": "E" + "|".join(f"t*{count}" if count else "" for count in counts) + "L"}
+
+
+def _recompute(plan: Plan) -> Flags:
+    mode, most = recompute_of(plan)
+    if mode != "full":
+        return {"recompute-granularity": mode == "selective" and mode}
+    everything = all(again == layers for again, layers in recomputed_layers(plan))
+    return {
+        "recompute-granularity": mode,
+        "recompute-method": "uniform" if everything else "block",
+        "recompute-num-layers": 1 if everything else most,
+    }
+
+
+def _job(plan: Plan) -> Flags:
+    job, wide = plan.job, plan.engine.fp32_reduction
+    bf16 = job.precision in ("bf16", "fp8")
+    return {
+        "seq-length": job.seq_len,
+        "global-batch-size": job.global_batch,
+        "micro-batch-size": plan.micro_batch,
+        "optimizer": "sgd" if job.optimizer == "sgd" else "adam",
+        "weight-decay": 0.0 if job.optimizer == "adam" else None,  # its "adam" is AdamW
+        "bf16": bf16,
+        "fp16": job.precision == "fp16",
+        "fp8-format": job.precision == "fp8" and "hybrid",
+        "accumulate-allreduce-grads-in-fp32": wide and job.precision != "fp32",
+        "grad-reduce-in-bf16": bf16 and not wide,
+    }
+
+
+def _speed(plan: Plan, spec: Decoder) -> Flags:
+    """What the engine profile assumes. The fusions that are not named here are on by default."""
+    passes = settings_of(plan).passes
+    return {
+        "transformer-impl": "transformer_engine",
+        "attention-backend": not spec.flash_attention and "unfused",
+        "overlap-grad-reduce": "overlap" in passes,
+        "overlap-param-gather": "overlap" in passes and plan.chunks[0].zero > 0,
+        "no-gradient-accumulation-fusion": "fuse_accumulation" not in passes,
+        "cross-entropy-loss-fusion": True,
+    }
+
+
+def _notes(plan: Plan, spec: Decoder, scaling: Scaling | None) -> list[str]:
+    padded, tp = _padded_vocab(plan, spec), plan.degree("tp")
+    notes = {
+        "Run it in a Megatron-LM checkout, with your data, tokenizer and learning-rate flags as its arguments. "
+        "Without any, it trains 20 steps on mock data.": True,
+        f"The vocabulary is padded from {spec.vocab} to {padded}.": padded > spec.vocab,
+        "With tp above the key/value heads, Megatron gathers queries, keys and values over tp in each layer. "
+        "The prediction leaves that out.": tp > spec.kv_heads,
+        "This release's gpt_builders.py ignores --rope-scaling-factor and uses 8. Add "
+        "rope_scaling_factor=args.rope_scaling_factor to its call of GPTModel.": scaling
+        and scaling.kind == "llama3"
+        and scaling.factor != _BUILT_IN_ROPE_FACTOR,
+        "No balancing loss is set. Add --moe-aux-loss-coeff if you want one.": spec.experts,
+    }
+    return [note for note, applies in notes.items() if applies]

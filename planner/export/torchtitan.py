@@ -1,0 +1,219 @@
+"""A plan as a torchtitan job file, with a module beside it that registers the model's shape."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cluster_specs.errors import InputError
+from planner.export.launch import Setup, header, recompute_of, shell_path, torchrun
+from planner.models.decoder import Decoder
+from planner.models.huggingface.rope import Scaling
+from planner.plans.decoder_traits import decoder_of, rope_scaling_of
+from planner.plans.plan import Plan
+from planner.plans.trainer_limits import Torchtitan
+from planner.program.lowering import settings_of
+
+RELEASE = "torchtitan 0.2.2"
+
+_FLAVOR = "planned"
+# With one stage on each rank, InterleavedZeroBubble is ZB-H1.
+_SCHEDULES = {
+    "gpipe": "GPipe",
+    "1f1b": "1F1B",
+    "interleaved": "Interleaved1F1B",
+    "zero-bubble": "InterleavedZeroBubble",
+}
+_MODULE = '''\
+"""The planned model, as a flavor of {release}. Written by plan-model."""
+
+from dataclasses import replace
+
+from torchtitan.protocols.train_spec import get_train_spec
+
+flavors = get_train_spec({name!r}).model_args
+base = type(flavors["debugmodel"])()
+flavors[{flavor!r}] = replace(
+    base,
+{arguments})
+'''
+
+
+def torchtitan_setup(plan: Plan, path: Path) -> Setup:
+    spec, scaling, limits = decoder_of(plan.graph), rope_scaling_of(plan.graph), Torchtitan(plan.graph, plan.job)
+    assert spec and scaling
+    if ":" in str(path.parent):
+        raise InputError(f"{path}: PYTHONPATH cannot name a folder with a colon in it. Choose another.")
+    name, job = limits.closest_model()[0], plan.job
+    module = path.with_name(f"planned_{re.sub(r'[^0-9A-Za-z]', '_', path.stem)}.py")
+    mode, _ = recompute_of(plan)
+    tables: dict[str, dict[str, Any]] = {
+        "experimental": {"custom_import": module.stem},
+        "model": {"name": name, "flavor": _FLAVOR},
+        "optimizer": {
+            "name": "AdamW" if job.optimizer == "adamw" else "Adam",
+            "implementation": "fused" if "fuse_optimizer" in settings_of(plan).passes else "foreach",
+        },
+        "training": {
+            "seq_len": job.seq_len,
+            "global_batch_size": job.global_batch,
+            # A pipeline cuts the local batch into micro-batches. Without one, gradients add up over local batches.
+            "local_batch_size": plan.micro_batch * (plan.micro_batches if plan.degree("pp") > 1 else 1),
+            "mixed_precision_param": "float32" if job.precision == "fp32" else "bfloat16",
+        },
+        "parallelism": _degrees(plan) | _pipeline(plan),
+        "activation_checkpoint": {"mode": mode} | ({"selective_ac_option": "op"} if mode == "selective" else {}),
+        "compile": {"enable": limits.compiles()},
+    }
+    if job.precision == "fp8":
+        tables["model"]["converters"] = ["quantize.linear.float8"]
+        tables["quantize.linear.float8"] = {"filter_fqns": ["output"]}
+    launch = (
+        f'PYTHONPATH={shell_path(path.parent)}"${{PYTHONPATH:+:$PYTHONPATH}}" {torchrun(plan)} '
+        f"-m torchtitan.train --job.config_file {shell_path(path)}"
+    )
+    notes = _notes(plan, scaling)
+    shape = _MODULE.format(
+        release=RELEASE,
+        name=name,
+        flavor=_FLAVOR,
+        arguments="".join(_argument(*pair) for pair in (_shape(spec, scaling) | _MODELS[name](spec, scaling)).items()),
+    )
+    return Setup({path: header(plan, RELEASE, launch, *notes) + _toml(tables), module: shape}, launch, notes)
+
+
+def _toml(tables: dict[str, dict[str, Any]]) -> str:
+    """Numbers, truth values, ASCII strings and lists of them are written in TOML as in JSON."""
+    return "".join(
+        f"\n[{name}]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+        for name, table in tables.items()
+    )
+
+
+def _argument(key: str, value: Any) -> str:
+    if not isinstance(value, dict):
+        return f"    {key}={value!r},\n"
+    inner = "".join(f"    {_argument(*pair)}" for pair in value.items())
+    return f"    {key}=replace(\n        base.{key},\n{inner}    ),\n"
+
+
+def _degrees(plan: Plan) -> dict[str, Any]:
+    zero, cp, ep = plan.chunks[0].zero, plan.degree("cp"), plan.degree("ep")
+    shard = plan.degree("zero") // cp if zero else 1  # FSDP shards over cp as well, unasked
+    return {
+        "data_parallel_replicate_degree": plan.degree("dp") // shard,
+        "data_parallel_shard_degree": shard,
+        "fsdp_reshard_after_forward": "never" if zero == 2 else "default",
+        "tensor_parallel_degree": plan.degree("tp"),
+        "context_parallel_degree": cp,
+        "expert_parallel_degree": ep,
+        "expert_tensor_parallel_degree": plan.degree("etp") if ep > 1 else 1,
+        "pipeline_parallel_degree": plan.degree("pp"),
+    }
+
+
+def _pipeline(plan: Plan) -> dict[str, Any]:
+    if plan.degree("pp") == 1:
+        return {}
+    layers = [position for position, layer in enumerate(plan.graph.layers) if layer.block.role == "layer"]
+    parts = [[f"layers.{i}" for i, at in enumerate(layers) if chunk.start <= at < chunk.stop] for chunk in plan.chunks]
+    return {
+        "pipeline_parallel_schedule": _SCHEDULES[plan.schedule],
+        "pipeline_parallel_microbatch_size": plan.micro_batch,
+        "module_fqns_per_model_part": [["tok_embeddings", *parts[0]], *parts[1:-1], [*parts[-1], "norm", "output"]],
+    }
+
+
+def _shape(spec: Decoder, scaling: Scaling) -> dict[str, Any]:
+    shape: dict[str, Any] = {
+        "vocab_size": spec.vocab,
+        "n_layers": spec.layers,
+        "dim": spec.hidden,
+        "n_heads": spec.heads,
+        "norm_eps": spec.norm_eps,
+        "rope_theta": scaling.rope_theta,
+        "max_seq_len": spec.max_positions,
+    }
+    if experts := spec.experts:
+        shape["moe_inter_dim"] = experts.width
+        shape["moe_args"] = {
+            "num_experts": experts.count,
+            "top_k": experts.per_token,
+            "num_shared_experts": experts.shared_width // experts.width,
+            "score_func": experts.score,
+            "route_norm": experts.normalised,
+            "route_scale": experts.gain,
+            "score_before_experts": False,
+            **(
+                {"num_expert_groups": experts.groups, "num_limited_groups": experts.top_groups}
+                if experts.groups > 1
+                else {}
+            ),
+            **({} if experts.balanced else {"load_balance_coeff": None}),
+        }
+    return shape
+
+
+def _llama(spec: Decoder, scaling: Scaling) -> dict[str, Any]:
+    bands = "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+    stretch = {"scaling_factor": scaling.factor, **{key: getattr(scaling, key) for key in bands}}
+    return {
+        "n_kv_heads": spec.kv_heads,
+        # It has no field for the MLP's width. These make two thirds of the width, and round that up to the whole.
+        "ffn_dim_multiplier": spec.ffn_hidden / (4 * spec.hidden),
+        "multiple_of": spec.ffn_hidden,
+        "rope_scaling_args": stretch if scaling.kind == "llama3" else {"scaling_factor": 1.0},
+    }
+
+
+def _qwen(spec: Decoder, scaling: Scaling) -> dict[str, Any]:
+    return {
+        "n_kv_heads": spec.kv_heads,
+        "head_dim": spec.head_size,
+        "hidden_dim": spec.ffn_hidden,
+        "qk_norm": spec.qk_norm == "head",
+        "enable_weight_tying": spec.tied_embeddings,
+        "moe_enabled": spec.experts is not None,
+    }
+
+
+def _deepseek(spec: Decoder, scaling: Scaling) -> dict[str, Any]:
+    assert spec.latent and spec.experts
+    return {
+        "inter_dim": spec.ffn_hidden,
+        "n_dense_layers": spec.experts.dense_layers,
+        "q_lora_rank": spec.latent.query_rank or 0,
+        "kv_lora_rank": spec.latent.key_value_rank,
+        "qk_nope_head_dim": spec.head_size - spec.latent.rotary_size,
+        "qk_rope_head_dim": spec.latent.rotary_size,
+        "v_head_dim": spec.latent.value_size,
+        "rope_factor": scaling.factor if scaling.kind == "yarn" else 1.0,
+        "mscale": scaling.mscale,
+    }
+
+
+_MODELS: dict[str, Callable[[Decoder, Scaling], dict[str, Any]]] = {
+    "llama3": _llama,
+    "qwen3": _qwen,
+    "deepseek_v3": _deepseek,
+}
+
+
+def _notes(plan: Plan, scaling: Scaling) -> list[str]:
+    notes = ["Add --model.hf_assets_path with your tokenizer's folder, and your data and learning-rate flags."]
+    if recompute_of(plan)[0] == "selective":
+        notes.append(
+            "Its selective recompute is not the plan's: it keeps attention and every second matmul, and runs the "
+            "rest again. Expect less memory and more time than predicted."
+        )
+    if plan.degree("pp") > 1 and plan.degree("zero") > 1:
+        whole = replace(plan, chunks=tuple(chunk._replace(zero=1) for chunk in plan.chunks)).estimate
+        notes.append(
+            "In a pipeline FSDP keeps whole weights and gradients until the step ends. Priced like that, as ZeRO-1, "
+            f"the plan needs {whole.peak_memory_gib:.1f} GiB a device and {'fits' if whole.fits else 'does NOT fit'}."
+        )
+    if scaling.kind == "yarn" and (plan.job.seq_len or 0) <= scaling.original_max_position_embeddings:
+        notes.append(f"It applies YaRN only to sequences above {scaling.original_max_position_embeddings} tokens.")
+    return notes

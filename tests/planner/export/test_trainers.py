@@ -1,0 +1,141 @@
+"""What the exports say. test_trainer_parsers.py has the trainers read them."""
+
+import json
+import shlex
+import tomllib
+from itertools import pairwise
+
+import pytest
+
+import planner
+from cluster_specs.errors import InputError
+from costmodel.engines import ENGINES
+from planner.cli import main
+from planner.export.targets import export_plan
+from tests.planner.export.trainer_plans import accepted_plans, cut_at, launched, model, tiny
+
+TRAINERS = ("megatron", "torchtitan", "deepspeed")
+
+
+def megatron_flags(plan, folder):
+    words, _ = launched(export_plan(plan, "megatron", folder / "train.sh").launch + " --lr 1", folder)
+    words = words[words.index("pretrain_gpt.py") + 1 :]
+    return {a[2:]: b.startswith("--") or b for a, b in pairwise([*words, "--"]) if a.startswith("--")}
+
+
+def test_megatron_gets_the_shape_the_layout_and_what_its_profile_assumes(tmp_path):
+    layout = {"tp": 2, "cp": 2, "pp": 2, "virtual_stages": 2, "zero": 1, "sequence_parallel": True}
+    flags = megatron_flags(tiny("llama-3.1", engine="megatron", precision="fp16", **layout), tmp_path)
+    expected = {
+        "num-layers": "8",
+        "ffn-hidden-size": "352",
+        "num-query-groups": "4",
+        "rotary-base": "500000",
+        "hidden-dropout": "0.0",
+        "tensor-model-parallel-size": "2",
+        "context-parallel-size": "2",
+        "num-layers-per-virtual-pipeline-stage": "2",
+        "lr": "1",
+    }
+    switches = "swiglu use-rope-scaling sequence-parallel use-distributed-optimizer fp16"
+    switches += " overlap-grad-reduce overlap-param-gather accumulate-allreduce-grads-in-fp32"
+    assert flags.items() >= (expected | dict.fromkeys(switches.split(), True)).items()
+    assert not {"mock-data", "bf16", "recompute-granularity"} & flags.keys()
+
+
+def test_megatron_gets_uneven_stages_and_partial_recompute(tmp_path):
+    plan = tiny(engine="megatron", pp=4, recompute="full", recompute_layers=2, passes={"overlap": False})
+    flags = megatron_flags(cut_at(plan, 2, 6, 9), tmp_path)
+    assert flags["pipeline-model-parallel-layout"] == "Et*1|t*4|t*3|L"
+    assert (flags["recompute-method"], flags["recompute-num-layers"]) == ("block", "2")
+    assert "overlap-grad-reduce" not in flags
+
+
+def test_torchtitan_gets_hybrid_sharding_and_uneven_stages(tmp_path):
+    plan = tiny(engine="torchtitan", pp=2, cp=2, zero=3, zero_group=4, micro_batch=2, recompute="full")
+    result = export_plan(cut_at(plan, 8), "torchtitan", tmp_path / "my job.toml")
+    config = tomllib.loads(result.files[0].read_text())
+    degrees = config["parallelism"]
+    assert (degrees["data_parallel_replicate_degree"], degrees["data_parallel_shard_degree"]) == (2, 2)
+    assert degrees["module_fqns_per_model_part"][1] == ["layers.7", "norm", "output"]
+    assert (config["training"]["local_batch_size"], degrees["pipeline_parallel_microbatch_size"]) == (16, 2)
+    assert config["activation_checkpoint"] == {"mode": "full"}
+    assert result.files[1] == tmp_path / f"{config['experimental']['custom_import']}.py"
+
+
+def test_deepspeed_gets_its_config_and_the_user_what_only_code_can_set(tmp_path):
+    result = export_plan(tiny(engine="deepspeed", tp=2, zero=3, recompute="full"), "deepspeed", tmp_path / "ds.json")
+    config = json.loads(result.files[0].read_text())
+    assert (config["train_batch_size"], config["gradient_accumulation_steps"]) == (64, 8)
+    assert (config["zero_optimization"]["stage"], config["tensor_parallel"]["autotp_size"]) == (3, 2)
+    assert "gradient_checkpointing_enable" in " ".join(result.notes)
+    result = export_plan(tiny(engine="deepspeed", tp=2, pp=4), "deepspeed", tmp_path / "ds.json")
+    assert "num_pp=4, num_mp=2, num_dp=2" in " ".join(result.notes)
+
+
+def test_the_profiles_assume_what_the_exports_cannot_switch():
+    assert not ENGINES["deepspeed"].fp32_accumulation and not ENGINES["deepspeed"].fp32_reduction
+    assert ENGINES["torchtitan"].fp32_reduction
+
+
+@pytest.mark.parametrize("engine", TRAINERS)
+def test_what_estimate_accepts_is_exported(engine, tmp_path):
+    for kind in ("llama", "deepseek"):
+        plans = accepted_plans(engine, kind, 5)
+        texts = {export_plan(plan, engine, tmp_path / "out").files[0].read_text() for plan in plans}
+        assert len(texts) > 1
+
+
+@pytest.mark.parametrize("engine", TRAINERS)
+def test_what_a_search_finds_is_exported_from_its_file(engine, tmp_path):
+    best = planner.plan(model("llama"), "1x4xH100", engine=engine, global_batch=8, seq_len=64, pp=2, top=2)
+    best.save(tmp_path / "plan.json")
+    saved = planner.Plan.load(tmp_path / "plan.json")
+    for pair in zip((best, *best.runners_up), (saved, *saved.runners_up), strict=True):
+        first, second = (export_plan(plan, engine, tmp_path / "out").files[0].read_text() for plan in pair)
+        assert first == second
+
+
+@pytest.mark.parametrize("target", TRAINERS)
+def test_users_text_stays_text(target, tmp_path):
+    text = 'a\'b "$(touch x)" `touch y`'
+    folder = tmp_path / text
+    plan = tiny(model("llama", name=f"{text}\ntouch z\r\x00"), engine=target)
+    result = export_plan(plan, target, folder / text)
+    words, environment = launched(result.launch, tmp_path)
+    assert words[:8] == ["--nnodes", "2", "--nproc-per-node", "8", "--node-rank", "1", "--master-addr", "localhost"]
+    assert target == "megatron" or words[-1] == str(folder / text)
+    if target == "torchtitan":
+        assert environment["PYTHONPATH"] == str(folder)
+        assert tomllib.loads(result.files[0].read_text())["model"]["name"] == "llama3"
+    assert {path.name for path in tmp_path.iterdir()} == {text, "bin"}
+
+
+def test_a_refusal_writes_nothing_and_names_a_command_that_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan = planner.estimate("gpt2", "1x2xH100", global_batch=4, seq_len=32, zero=3)
+    with pytest.raises(InputError, match="megatron cannot run ZeRO-3") as refusal:
+        export_plan(plan, "megatron", "train.sh")
+    assert not list(tmp_path.iterdir())
+    assert main([*shlex.split(str(refusal.value).splitlines()[-1])[1:], "--no-validate", "--json"]) == 0
+    assert main(["export", "plan.json", "--to", "megatron", "-o", "train.sh"]) == 0
+    with pytest.raises(InputError, match=r"layer norms.*finds no plan either(.|\n)*--engine torch "):
+        export_plan(plan, "torchtitan", "job.toml")
+
+
+def test_the_remedy_drops_only_what_the_trainer_lacks(tmp_path):
+    with pytest.raises(InputError, match=r"in fp16(.|\n)*--seq-len 64 --optimizer adam --engine torchtitan"):
+        export_plan(tiny(precision="fp16", optimizer="adam"), "torchtitan", tmp_path / "job.toml")
+
+
+def test_the_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tiny(zero=1).save("plan.json")
+    assert main(["export", "plan.json", "--to", "DeepSpeed", "-o", "ds.json", "--json"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["files"] == [str(tmp_path / "ds.json")] and answer["launch"].startswith("torchrun")
+    assert "made for the engine torch" in answer["notes"][-1]
+    mistakes = {"megatorn -o x": "'megatron'", "deepspeed -o plan.json": "twice", "megatron -o .": "folder"}
+    for rest, message in (mistakes | {"onnx -o stages": "ONNX"}).items():
+        assert main(["export", "plan.json", "--to", *rest.split()]) == 2
+        assert message in capsys.readouterr().err
