@@ -105,6 +105,8 @@ class GraphBuilder(Tracer):
         if "input" not in kinds or "label" in kinds:
             raise InputError(f"{self._name}: a model needs an input, and can be built only once")
         given = [outputs] if isinstance(outputs, Ref) else list(outputs)
+        if not given or not all(isinstance(ref, Ref) and ref.tracer is self for ref in given):
+            raise InputError(f"{self._name}: the outputs are one or more tensors of this builder")
         refs = [
             ref if self._draft.tensors[ref.name].kind == "activation" else self.op("identity", ref) for ref in given
         ]

@@ -50,6 +50,12 @@ class Ref:
     def __neg__(self) -> "Ref":
         return self.tracer.op("neg", self)
 
+    def __rsub__(self, other: float) -> "Ref":
+        return -self + other
+
+    def __rtruediv__(self, other: float) -> "Ref":
+        return self.tracer.op("reciprocal", self) * other
+
     __radd__, __rmul__ = __add__, __mul__
 
 
@@ -81,6 +87,8 @@ class Tracer:
         buffer: bool = False,
     ) -> Ref:
         """A `buffer` is neither trained nor counted."""
+        if init not in (inits := ("normal", "ones", "zeros")):
+            raise InputError(f"{name}: there is no init {init!r}.{did_you_mean(init, inits)}")
         traits = {"init": init, "trainable": trainable and not buffer, "buffer": buffer}
         return self._source(self._scoped(name), shape, "float", "parameter", **traits)
 
@@ -108,7 +116,7 @@ class Tracer:
             raise InputError(f"{op}: its inputs must be tensors of this builder; attributes go by keyword")
         definition, table = OPS[op], self._draft.table
         tensors = [self._draft.tensors[ref.name] for ref in inputs]
-        if definition.lookup and tensors[definition.lookup.indices].dtype != "int64":
+        if definition.lookup and len(tensors) > 1 and tensors[definition.lookup.indices].dtype != "int64":
             raise InputError(f"{op}: the indices {inputs[definition.lookup.indices].name!r} must have dtype 'int'")
         shapes = [ref.shape for ref in inputs]
         if "shape" in attrs:
