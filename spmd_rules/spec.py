@@ -1,6 +1,6 @@
 """The public view of a sharded tensor: dimensions rather than factors, axis numbers rather than names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -34,8 +34,10 @@ class TensorSpec:
         partial: Sequence[int] = (),
         partial_op: str | None = None,
     ) -> None:
-        if not all(isinstance(size, Integral) and size > 0 for size in shape):
-            raise ShardingError(f"a shape holds positive integers, not {tuple(shape)}")
+        if not isinstance(shape, Iterable) or not all(isinstance(size, Integral) and size > 0 for size in shape):
+            raise ShardingError(f"a shape is a tuple of positive integers, not {shape!r}")
+        if not isinstance(dims_mapping, Iterable | None) or not isinstance(partial, Iterable):
+            raise ShardingError(f"dims_mapping and partial are tuples, not {dims_mapping!r} and {partial!r}")
         cuts = [()] * len(shape) if dims_mapping is None else [_axes_of(entry) for entry in dims_mapping]
         if len(cuts) != len(shape):
             raise ShardingError(f"dims_mapping {dims_mapping} needs one entry for each dimension of {tuple(shape)}")

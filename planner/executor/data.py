@@ -47,7 +47,10 @@ def random_batch(graph: Graph, sizes: Sizes, seed: int = 0) -> dict[Tensor, Arra
 
 def checked_array(graph: Graph, tensor: Tensor, given: Any, sizes: Sizes, name: str) -> Array:
     try:
-        array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        if hasattr(given, "detach"):  # a torch tensor, maybe of a dtype that numpy lacks
+            given = given.detach().cpu()
+            given = given.double() if given.is_floating_point() else given
+        array = np.asarray(given)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not an array: {error}") from None
     if array.shape != tensor.shape(sizes):

@@ -50,13 +50,17 @@ class Machine:
             stage.handlers["update"] = self._update
         for stage, visit in self._visits():
             for value in visit.program.state:
-                if value.slot == "stored":
-                    whole = np.asarray(weights[stage.name(value)], dtype=np.float64)
-                    pieces = scatter(whole, value.tensor, value.layout, program.geometry)
-                else:
-                    pieces = stage.zeros(value)
+                pieces = stage.zeros(value)
                 shards = Shards(pieces, None) if value.slot == "gradient" else stage.allocate(value, pieces)
                 stage.state[stage.name(value), value.slot] = shards
+        self.set_weights(weights)
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        for stage, visit in self._visits():
+            for value in (value for value in visit.program.state if value.slot == "stored"):
+                whole = np.asarray(weights[stage.name(value)], dtype=np.float64)
+                pieces = scatter(whole, value.tensor, value.layout, stage.geometry)
+                stage.state[stage.name(value), value.slot].pieces = pieces
 
     def begin(self, data: Mapping[Tensor, Array]) -> None:
         self.data, self.outputs = dict(data), defaultdict(dict)
@@ -91,6 +95,13 @@ class Machine:
         if self.optimizer.max_grad_norm is not None:
             self._gradient_scale = min(1.0, self.optimizer.max_grad_norm / (self._gradient_norm() + 1e-6))
         self._once(Phase.UPDATE)
+
+    def first_nonfinite_gradient(self) -> str | None:
+        for stage, task in self._leaves(Phase.UPDATE):
+            name = stage.name(gradient := task.inputs[0])
+            if not all(np.isfinite(piece).all() for piece in stage.state[name, gradient.slot].pieces):
+                return name
+        return None
 
     def loss(self) -> float:
         return float(sum(self.outputs[self.graph.loss].values()) * self.program.loss_weight)

@@ -1,12 +1,14 @@
 """Optimizer settings. They follow PyTorch's formulas, and hold no state: that lives on the devices."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from numbers import Real
+from typing import Any, ClassVar
 
 import numpy as np
 
-from cluster_specs.errors import InputError
+from cluster_specs.errors import InputError, quoted
 from planner.graph.ir import Array
 
 
@@ -14,13 +16,22 @@ from planner.graph.ir import Array
 class _Common:
     max_grad_norm: float | None = None
 
-    def _require(self, **ranges: tuple[float, float]) -> None:
-        for name, (low, high) in {"max_grad_norm": (1e-300, math.inf), **ranges}.items():
-            values = np.ravel(getattr(self, name) if getattr(self, name) is not None else [])
-            if not all(low <= value < high for value in values):
-                raise InputError(
-                    f"{type(self).__name__}: {name} must be from {low:g} to below {high:g}, not {getattr(self, name)}"
-                )
+    def __post_init__(self) -> None:
+        if self.max_grad_norm is not None:
+            self._require("above 0, or None", lambda x: _is_number(x) and x > 0, "max_grad_norm")
+
+    def _require(self, what: str, valid: Callable[[Any], bool], *names: str) -> None:
+        for name in names:
+            if not valid(value := getattr(self, name)):
+                raise InputError(f"{type(self).__name__}: {name} must be {what}, not {quoted(value)}.")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < math.inf
+
+
+def _are_betas(values: Any) -> bool:
+    return np.shape(values) == (2,) and all(_is_number(value) and value < 1 for value in values)
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,8 @@ class SGD(_Common):
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        self._require(lr=(0, math.inf), momentum=(0, math.inf), weight_decay=(0, math.inf))
+        super().__post_init__()
+        self._require("a number of 0 or more", _is_number, "lr", "momentum", "weight_decay")
         if self.nesterov and not self.momentum:
             raise InputError("SGD: nesterov needs a momentum above 0")
 
@@ -58,7 +70,9 @@ class Adam(_Common):
     _decouples_decay: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        self._require(lr=(0, math.inf), betas=(0, 1), eps=(0, math.inf), weight_decay=(0, math.inf))
+        super().__post_init__()
+        self._require("a number of 0 or more", _is_number, "lr", "eps", "weight_decay")
+        self._require("two numbers from 0 to below 1", _are_betas, "betas")
 
     def apply(self, step: int, gradient: Array, weight: Array, *buffers: Array) -> None:
         if self._decouples_decay:

@@ -18,6 +18,11 @@ from planner.program.program import Program
 from planner.program.tasks import Kind
 
 
+def check_is_plan(given: object) -> None:
+    if not isinstance(given, Decisions):
+        raise InputError(f"a plan comes from plan, estimate or Plan.load; this is a {type(given).__name__}.")
+
+
 def program_for(plan: Decisions, optimizer: Optimizer, verify: bool = False) -> Program:
     settings = settings_of(plan)._replace(
         optimizer_buffers=optimizer.buffers, clips=optimizer.max_grad_norm is not None
@@ -40,6 +45,7 @@ class Trainer:
         seed: int = 0,
         dropout: bool = True,
     ) -> None:
+        check_is_plan(plan)
         if not isinstance(optimizer, Optimizer):
             raise InputError(f"the optimizer must be planner's SGD, Adam or AdamW, not {type(optimizer).__name__}.")
         self._graph, self._sizes = plan.graph, plan.job.sizes(plan.graph, plan.job.global_batch)
@@ -59,8 +65,8 @@ class Trainer:
         self._machine.begin(self._inputs(inputs) | self._labels(labels))
         self._machine.run(self._program.table)
         self._machine.reduce()
-        self._machine.update()
-        self._next = "forward"
+        self._next = "update"
+        self.update()
         return self._machine.loss()
 
     def forward(self, inputs: Sequence[Any]) -> list[Array]:
@@ -80,7 +86,10 @@ class Trainer:
         return self._machine.loss()
 
     def update(self) -> None:
+        """Step the optimizer. A gradient that is not finite is refused, and the weights stay as they were."""
         self._expect("update", after="backward")
+        if name := self._machine.first_nonfinite_gradient():
+            raise InputError(f"the gradient of {name} is not finite, so no weight was updated. Check the data and lr.")
         self._machine.update()
         self._next = "forward"
 

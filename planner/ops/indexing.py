@@ -36,7 +36,7 @@ def _embedding_gradient(site: Site, dy: Array, ids: Array) -> Array:
 
 
 def _count_padding_from_start(shapes: Sequence[Shape], attrs: dict[str, Any]) -> dict[str, Any]:
-    index = attrs.get("padding_idx")
+    index = attrs.get("padding_idx") if len(shapes) > 1 else None  # or else for the rule to refuse
     return attrs | {"padding_idx": index + shapes[1][0]} if index is not None and -shapes[1][0] <= index < 0 else attrs
 
 

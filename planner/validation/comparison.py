@@ -84,6 +84,8 @@ def _train_both(
         ]
         if any(difference.error > TOLERANCE for difference in differences):
             break
+        # Training magnifies rounding errors, so that after a hundred steps a correct plan would fail.
+        machines[1].set_weights({name: copies[0] for name, copies in ours[-1][1].items()})
     return machines[0], differences
 
 

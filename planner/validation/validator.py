@@ -10,7 +10,7 @@ from planner.executor.data import checked_weights, random_weights
 from planner.executor.limits import TooLargeError, check_fits_here
 from planner.executor.measuring import MeasuringEstimator
 from planner.executor.optimizers import SGD, Adam, AdamW, Optimizer
-from planner.executor.trainer import program_for
+from planner.executor.trainer import check_is_plan, program_for
 from planner.pricing.buffers import live_nbytes
 from planner.program.program import Program
 from planner.program.streams import ProgramError
@@ -61,6 +61,7 @@ class Validation:
 
 def validate(plan: Decisions, steps: int = 2, full_size: bool = False) -> Validation:
     """With `full_size` the real model is trained, with its own weights if it has any."""
+    check_is_plan(plan)
     if not isinstance(steps, int) or steps < 1:
         raise InputError(f"steps must be a whole number of at least 1, not {steps!r}.")
     try:
