@@ -122,6 +122,8 @@ def read_plan(path: PathLike) -> tuple[list[Fields], SearchRecord | None]:
         if record.model_checksum != _checksum(data["model"]):
             raise InputError("its model was changed after it was written")
         plans = [(*common, *_decisions(saved, common[0])) for saved in (record.plan, *record.runners_up)]
+        for group in common[1].node_groups:
+            group.device.peak_flops(record.job.precision)
         for fields in plans:
             check_decisions(Decisions(*fields))
     except ValidationError as error:
