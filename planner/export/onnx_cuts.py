@@ -42,6 +42,11 @@ class Dataflow:
                 pending += self.reads[at]
         return found
 
+    def weights_of(self, at: int) -> set[str]:
+        """The tensors that do not depend on the inputs and that a node reads, directly or through static nodes."""
+        direct = set(self.reads[at]) - self.varying
+        return direct.union(*(self.reads[static] for static in self.ancestors(direct)))
+
     def name(self, at: int) -> str:
         return str(self.nodes[at].name or self.nodes[at].output[0])
 
@@ -73,6 +78,43 @@ def stages_from_cuts(flow: Dataflow, cuts: Sequence[Cut]) -> dict[int, int]:
     if empty := set(range(len(cuts) + 1)) - set(stage_of.values()):
         raise InputError(f"stage {min(empty)} would be empty. Give each cut once, and none at the model's output.")
     return stage_of
+
+
+def stages_from_contents(flow: Dataflow, contents: Sequence[tuple[set[str], set[str]]]) -> dict[int, int]:
+    """From the weights that each stage reads and the tensors that it hands on, as far as these kept their names."""
+    stage_of: dict[int, int] = {}
+    weight_readers = {at: flow.weights_of(at) for at in flow.live}
+    for index, (weights, tensors) in enumerate(contents[:-1]):
+        later = {name for names, _ in contents[index + 1 :] for name in names}
+        own = [
+            name for at, read in weight_readers.items() if read & (weights - later) for name in flow.nodes[at].output
+        ]
+        needed = flow.ancestors([*own, *tensors])
+        stage_of |= {at: index for at in flow.live if at in needed and at not in stage_of}
+        if not tensors <= flow.producer.keys():
+            free = [at for at in flow.live if at not in stage_of and not weight_readers[at] & (later - weights)]
+            stage_of |= dict.fromkeys(_up_to_narrowest(flow, set(stage_of), free), index)
+    stage_of = dict.fromkeys(flow.live, len(contents) - 1) | stage_of
+    if empty := set(range(len(contents))) - set(stage_of.values()):
+        raise InputError(f"stage {min(empty)} of the plan has no node of the ONNX model. Use fewer stages.")
+    return stage_of
+
+
+def _up_to_narrowest(flow: Dataflow, done: set[int], free: list[int]) -> list[int]:
+    """The `free` nodes that can run next, up to where the fewest tensors cross."""
+
+    def crossing() -> int:
+        held = flow.varying & {name for at in done for name in (*flow.reads[at], *flow.nodes[at].output)}
+        return sum(not done.issuperset(flow.readers[name]) for name in held)
+
+    computed = flow.varying - set(flow.inputs)
+    taken, widths = [], [crossing()]
+    for at in free:
+        if all(flow.producer[name] in done for name in flow.reads[at] if name in computed):
+            done.add(at)
+            taken.append(at)
+            widths.append(crossing())
+    return taken[: widths.index(min(widths))]
 
 
 def _edges(flow: Dataflow, cut: Cut) -> dict[str, set[int]]:

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from cluster_specs.errors import InputError, quoted
+from cluster_specs.errors import InputError, quoted, warn
 from cluster_specs.files import PathLike, read_json, write_atomic
-from planner.export.onnx_cuts import Cut, Dataflow, stages_from_cuts
-from planner.models.onnx.files import load_external, onnx, read_onnx, stored_tensors
+from planner.decisions import Decisions
+from planner.export.onnx_cuts import Cut, Dataflow, stages_from_contents, stages_from_cuts
+from planner.models.fingerprints import check_unchanged
+from planner.models.onnx.files import files_of, load_external, onnx, read_onnx, stored_tensors
 
 MANIFEST = "manifest.json"
 _STAGE_FILE = re.compile(r"stage_\d+\.onnx(\.data)?")
@@ -27,6 +29,28 @@ def split_onnx(path: PathLike, cuts: Sequence[Cut], folder: PathLike) -> dict[st
     model = read_onnx(path)
     flow = Dataflow(model.graph)
     return _write_stages(model, path, flow, stages_from_cuts(flow, cuts), Path(folder).expanduser())
+
+
+def export_onnx(plan: Decisions, folder: PathLike) -> dict[str, Any]:
+    """Write a file for each of the plan's chunks of layers, and return the manifest. Stages hold whole weights."""
+    graph, origin = plan.graph, plan.graph.origin
+    if origin.get("kind") != "onnx":
+        raise InputError(
+            f"{graph.name} was not planned from an ONNX file. Export it with torch.onnx.export, and plan that file."
+        )
+    model = read_onnx(path := Path(str(origin.get("path"))))
+    check_unchanged(path, files_of(model, path), str(origin.get("hash")))
+    if within := [role for role in ("tp", "cp") if plan.degree(role) > 1]:
+        warn(f"ONNX stages hold only the plan's pipeline cuts, not its {' and '.join(within)}.")
+    given = {name: alias for alias, name in graph.aliases.items()}
+    contents = []
+    for chunk in plan.chunks:
+        layers = graph.layers[chunk.start : chunk.stop]
+        weights = {graph.resolve(tensor, layer) for layer in layers for tensor in layer.block.parameters}
+        made = {graph.resolve(tensor, layer) for layer in layers for tensor in layer.block.produced & graph.exported}
+        contents.append(({given.get(name, name) for name in weights}, made))
+    flow = Dataflow(model.graph)
+    return _write_stages(model, path, flow, stages_from_contents(flow, contents), Path(folder).expanduser())
 
 
 def _write_stages(

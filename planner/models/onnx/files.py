@@ -42,8 +42,13 @@ def read_onnx(path: PathLike) -> ModelProto:
     return model
 
 
-def opset_of(model: ModelProto) -> int:
+def opset_of(model: ModelProto | onnx.FunctionProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+
+
+def files_of(model: ModelProto, path: PathLike) -> list[Path]:
+    external = {external_file(tensor, path) for tensor in stored_tensors(model.graph) if uses_external_data(tensor)}
+    return [Path(path), *sorted(external)]
 
 
 def external_file(tensor: TensorProto, path: PathLike) -> Path:
