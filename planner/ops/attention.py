@@ -32,14 +32,14 @@ def _per_query_head(site: Site, x: Array) -> Array:
     return np.repeat(_heads_first(site, x), site.size("g"), axis=1)
 
 
-def _scale(site: Site) -> float:
+def score_scale(site: Site) -> float:
     return float(site.attr("scale") or site.size("d") ** -0.5)
 
 
 def _scores(site: Site, q: Array, k: Array, mask: Sequence[Array]) -> tuple[Array, Any]:
     """The masked scores, and their slope with respect to q . k."""
-    scores = _heads_first(site, q) @ _per_query_head(site, k).swapaxes(2, 3) * _scale(site)
-    slope = _scale(site)
+    scores = _heads_first(site, q) @ _per_query_head(site, k).swapaxes(2, 3) * score_scale(site)
+    slope = score_scale(site)
     if cap := site.attrs.get("softcap"):
         scores = cap * np.tanh(scores / cap)
         slope = slope * (1 - (scores / cap) ** 2)
@@ -47,7 +47,7 @@ def _scores(site: Site, q: Array, k: Array, mask: Sequence[Array]) -> tuple[Arra
         scores = scores + mask[0]
     distance = site.index(site.node.labels("s"))[:, None] - site.index(site.node.labels("t"))
     if site.attrs.get("alibi"):
-        scores = scores - _alibi_slopes(site)[:, None, None] * distance
+        scores = scores - alibi_slopes(site)[:, None, None] * distance
     if site.attrs.get("causal"):
         scores = np.where(distance >= 0, scores, _HIDDEN)
     if window := site.attr("window"):
@@ -55,7 +55,7 @@ def _scores(site: Site, q: Array, k: Array, mask: Sequence[Array]) -> tuple[Arra
     return scores, slope
 
 
-def _alibi_slopes(site: Site) -> Any:
+def alibi_slopes(site: Site) -> Any:
     """A geometric series over a power of two of the heads. Further heads take slopes halfway between those."""
     labels = site.node.labels("kv") + site.node.labels("g")
     heads, series = site.index(labels), 1 << site.full_count(labels).bit_length() - 1
@@ -212,7 +212,7 @@ def _rotary_rule(
     return declare("b s h d -> b s h d", shapes, whole="d", linear=((0,),))
 
 
-def _frequencies(site: Site) -> Any:
+def rotary_rates(site: Site) -> Any:
     short, length = site.attr("short_length"), site.full_count(site.node.labels("s"))
     if not short or length <= short:
         return np.array(site.attr("frequencies"))
@@ -223,7 +223,7 @@ def _frequencies(site: Site) -> Any:
 def _turn(site: Site, x: Array, direction: int) -> Array:
     # A miniature's head is narrower than the attributes expect: as many pairs turn as it has room for.
     start = min(site.attrs.get("start", 0), x.shape[-1] - 2)
-    frequencies = _frequencies(site)[: (x.shape[-1] - start) // 2]
+    frequencies = rotary_rates(site)[: (x.shape[-1] - start) // 2]
     angles = direction * site.index(site.node.labels("s"))[:, None, None] * frequencies
     cos, sin, n = np.cos(angles) * site.attr("gain", 1.0), np.sin(angles) * site.attr("gain", 1.0), angles.shape[-1]
     pairs = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if site.attrs.get("interleaved") else (slice(n), slice(n, 2 * n))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from planner.ops.attention import _alibi_slopes, _frequencies, _scale
+from planner.ops.attention import alibi_slopes, rotary_rates, score_scale
 from planner.ops.site import Site
 from planner.runtime.kernels.table import KERNELS, positions, seeded
 
@@ -83,7 +83,7 @@ def _attention(site: Site, q: Tensor, k: Tensor, v: Tensor, *fourth: Tensor) -> 
     causal, grouped = mask is None and region != _Region(), q.shape[1] != k.shape[1]
     with seeded(site, q.device):
         y = functional.scaled_dot_product_attention(
-            q, k, v, mask, _dropout_rate(site), causal, scale=_scale(site), enable_gqa=grouped
+            q, k, v, mask, _dropout_rate(site), causal, scale=score_scale(site), enable_gqa=grouped
         )
     return heads_first(site, y)
 
@@ -135,7 +135,7 @@ def attend(site: Site, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     if region := _flash_region(site, *inputs):
         rows, keys, causal = region
         operands = (x.contiguous() for x in (q[:, :, rows], k[:, :, keys], v[:, :, keys]))
-        results = FLASH[q.device.type].forward(*operands, 0.0, causal, scale=_scale(site))
+        results = FLASH[q.device.type].forward(*operands, 0.0, causal, scale=score_scale(site))
         y[:, :, rows], log_total[:, :, rows] = results[:2]
         return y, log_total
     for rows in _blocks(q):
@@ -152,7 +152,7 @@ def attend_backward(site: Site, dy: Tensor, y: Tensor, log_total: Tensor, *input
         rows, keys, causal = region
         parts = zip((dy, *inputs, y, log_total), (rows, rows, keys, keys, rows, rows))
         operands = (x[:, :, part].contiguous() for x, part in parts)
-        found = FLASH[dy.device.type].backward(*operands, 0.0, causal, scale=_scale(site))
+        found = FLASH[dy.device.type].backward(*operands, 0.0, causal, scale=score_scale(site))
         for gradient, part, values in zip(gradients, (rows, keys, keys), found):
             gradient[:, :, part] = values
         return gradients
@@ -174,14 +174,14 @@ def _blocks(q: Tensor) -> list[slice]:
 def _scores(site: Site, rows: slice, q: Tensor, k: Tensor, v: Tensor, *fourth: Tensor) -> Tensor:
     """A sink is a further column, which goes with the first key so that it counts once."""
     products = q[:, :, rows] @ _per_query_head(site, k).mT
-    scores = products.to(torch.promote_types(q.dtype, torch.float32)) * _scale(site)
+    scores = products.to(torch.promote_types(q.dtype, torch.float32)) * score_scale(site)
     distances, sinks = _distances(site, q.device, rows), site.attrs.get("sinks")
     if cap := site.attrs.get("softcap"):
         scores = cap * (scores / cap).tanh()
     if fourth and not sinks:
         scores = scores + fourth[0].expand(*q.shape[:3], k.shape[2])[:, :, rows]
     if site.attrs.get("alibi"):
-        scores = scores - scores.new_tensor(_alibi_slopes(site))[:, None, None] * distances
+        scores = scores - scores.new_tensor(alibi_slopes(site))[:, None, None] * distances
     scores = scores.where(_visible(site, distances), _HIDDEN)
     if not sinks:
         return scores
@@ -218,7 +218,7 @@ def _turns(site: Site, frequencies: Sequence[float], gain: float, dtype: torch.d
 
 
 def _rotary(site: Site, x: Tensor) -> Tensor:
-    cos, sin = _turns(site, tuple(_frequencies(site)), site.attr("gain", 1.0), x.dtype, x.device)
+    cos, sin = _turns(site, tuple(rotary_rates(site)), site.attr("gain", 1.0), x.dtype, x.device)
     start, count = site.attrs.get("start", 0), cos.shape[-1]
     before, turning, after = x.split_with_sizes([start, 2 * count, x.shape[-1] - start - 2 * count], -1)
     shape, axis = ((count, 2), -1) if site.attrs.get("interleaved") else ((2, count), -2)
