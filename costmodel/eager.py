@@ -22,5 +22,5 @@ COMPOSITES = {
     # Negate a half, join the halves, two products and their sum.
     "rotary": Composite(launches=5, passes=5),
     # Between the two products of attention without a flash kernel: scale, mask and softmax.
-    "attention": Composite(launches=3, passes=3),
+    "attention": Composite(launches=3, passes=2.5),
 }

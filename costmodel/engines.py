@@ -18,14 +18,17 @@ class RunConstants(NamedTuple):
     """What sets a long run on many devices apart from a microbenchmark, whatever the trainer."""
 
     # The speed of matrix products and attention, at the clocks that the power limit allows for minutes on end.
-    ampere_speed: float = 1.05
-    hopper_speed: float = 0.9
-    blackwell_speed: float = 0.75
-    portable_attention_speed: float = 0.55  # from Hopper on, of a flash kernel that uses only Ampere's instructions
-    fp8_cast_passes: float = 1.0  # extra passes over an fp8 product's tensors, to scale, cast and transpose them
-    straggling: float = 0.005  # the slowest device's lag, as a share of kernel time, for each doubling of devices
-    collective_launches: float = 2.0  # the host spends as long on a collective as on this many kernels
-    contention: float = 0.3  # the share of overlapped traffic's time that the compute beside it loses
+    ampere_speed: float = 1.04
+    hopper_speed: float = 0.89
+    blackwell_speed: float = 0.705
+    portable_attention_speed: float = 0.658  # from Hopper on, of a flash kernel that uses only Ampere's instructions
+    fp8_cast_passes: float = 0.167  # extra passes over an fp8 product's tensors, to scale, cast and transpose them
+    straggling: float = 0.00362  # the slowest device's lag, as a share of kernel time, for each doubling of devices
+    collective_launches: float = 0.625  # the wait for a collective's slowest host, in launches for each doubling of it
+    overlap_passes: float = (
+        8.77  # compute beside an overlapped collective loses the time of these passes over its buffer
+    )
+    score_passes: float = 1.35  # traffic over attention's score matrices without a flash kernel, relative to the least
 
     def sustained_speed(self, architecture: str) -> float:
         known = {"ampere": self.ampere_speed, "hopper": self.hopper_speed, "blackwell": self.blackwell_speed}
@@ -45,6 +48,7 @@ class Engine(Capabilities):
 
     # How it is written.
     portable_attention: bool = False  # FlashAttention 2 or the like, rather than a kernel for the architecture
+    keeps_fp32: bool = False  # its unfused softmax and norms work in fp32, and save that result too
     gathers_logits: bool = False  # every tensor-parallel device computes the loss on the whole vocabulary
     loss_copies: int = 0  # fp32 copies of the logits at the loss's peak, beyond the logits and their gradient
     frees_gradients: bool = False  # after each step, so that the first backward pass allocates them
@@ -60,6 +64,7 @@ class Engine(Capabilities):
     pipeline_overlap: float = 0.0  # share of a transfer between stages during which the stages go on computing
     expert_imbalance: float = 1.2  # the busiest device's routed tokens over the mean; assumed, not fitted
     memory_slack: float = 0.03  # what the allocator reserves beyond live tensors, as a share of them
+    activation_slack: float = 0.0  # and more for activations, whose coming and going fragments its blocks
     memory_overhead_bytes: float = 2 * GIB  # the runtime's context, workspaces and communication buffers
     run: RunConstants = RunConstants()  # noqa: RUF009
 
@@ -71,12 +76,9 @@ _MEGATRON = Engine(
     "megatron",
     passes=_FUSED | {"overlap"},
     gpt_dropout=True,
-    launch_s=30e-6,
-    streaming_passes=1.0,
-    tensor_overlap=0.2,
     pipeline_overlap=1.0,
 )
-_NEMO = replace(_MEGATRON, name="nemo", gpt_dropout=False, tensor_overlap=0.7)
+_NEMO = replace(_MEGATRON, name="nemo", gpt_dropout=False, tensor_overlap=0.875)
 _DEEPSPEED = Engine(
     "deepspeed",
     passes=_FUSED - {"fuse_accumulation"},
@@ -84,9 +86,8 @@ _DEEPSPEED = Engine(
     fp32_reduction=False,
     portable_attention=True,
     gpt_dropout=True,
-    launch_s=40e-6,
-    streaming_passes=1.0,
-    pipeline_overlap=0.5,
+    launch_s=48.6e-6,
+    pipeline_overlap=1.0,
 )
 _FSDP = Engine(
     "fsdp",
@@ -95,8 +96,8 @@ _FSDP = Engine(
     portable_attention=True,
     loss_copies=1,
     frees_gradients=True,
-    attention_speed=0.62,
-    streaming_passes=1.5,
+    attention_speed=0.497,
+    streaming_passes=1.41,
 )
 _NANOTRON = Engine(
     "nanotron",
@@ -105,9 +106,9 @@ _NANOTRON = Engine(
     portable_attention=True,
     loss_copies=1,
     copies_gradients=True,
-    launch_s=60e-6,
-    streaming_passes=1.2,
-    tensor_overlap=0.3,
+    launch_s=65.3e-6,
+    streaming_passes=2.05,
+    tensor_overlap=0.236,
 )
 _AA_SCALING = Engine(
     "aa-scaling",
@@ -115,11 +116,14 @@ _AA_SCALING = Engine(
     compiled_passes=frozenset({"fuse_norms"}),
     fp32_accumulation=False,
     portable_attention=True,
+    keeps_fp32=True,
     gathers_logits=True,
-    loss_copies=1,
+    loss_copies=3,
     frees_gradients=True,
-    streaming_passes=1.2,
-    memory_overhead_bytes=8 * GIB,
+    streaming_passes=2.35,
+    memory_slack=0.01,
+    activation_slack=0.1,
+    memory_overhead_bytes=1.5 * GIB,
 )
 
 ENGINES = {

@@ -22,9 +22,10 @@ def in_sequence(uses: Iterable[MemoryUse]) -> MemoryUse:
     return MemoryUse(peak, live)
 
 
-def required_nbytes(allocated_nbytes: float, engine: Engine) -> float:
-    """What the device must have for this many bytes of live tensors."""
-    return allocated_nbytes * (1 + engine.memory_slack) + engine.memory_overhead_bytes
+def required_nbytes(allocated_nbytes: float, engine: Engine, activation_nbytes: float = 0.0) -> float:
+    """What the device must have for this many bytes of live tensors, of which some are activations."""
+    slack_nbytes = allocated_nbytes * engine.memory_slack + activation_nbytes * engine.activation_slack
+    return allocated_nbytes + slack_nbytes + engine.memory_overhead_bytes
 
 
 def usable_nbytes(device_nbytes: float, engine: Engine) -> float:

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 DTYPE_BYTES = {"fp64": 8, "fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int64": 8, "int32": 4, "bool": 1}
 
-ROUTED = "routed"  # in place of an op's name: work on the tokens that a device's own experts receive
+# In place of an op's name: work on the tokens that a device's own experts receive, and on parameters or their state.
+ROUTED, STATE = "routed", "state"
 
 KernelKind = Literal["matmul", "attention", "attention_backward", "memory"]
 

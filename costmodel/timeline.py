@@ -9,11 +9,10 @@ from costmodel.collectives import collective_seconds
 from costmodel.eager import COMPOSITES, Composite
 from costmodel.engines import Engine
 from costmodel.kernels import kernel_seconds, streaming_seconds
-from costmodel.records import ROUTED, Collective, Kernel
+from costmodel.records import ROUTED, STATE, Collective, Group, Kernel
 
 CAUSES = ("compute", "recompute", "tensor", "context", "expert", "data", "pipeline", "bubble", "optimizer")
 _ON_DEVICE = ("compute", "recompute", "optimizer")
-_BLEND = 6  # the norm that joins the host's time and the device's: 12% above either, where they are equal
 
 Seconds = dict[str, float]
 """Time by cause. `tensor`, `context`, `expert`, `data` and `pipeline` are the kinds of communication."""
@@ -56,21 +55,32 @@ class Pricer(NamedTuple):
         return speed * engine.attention_speed * (engine.run.portable_attention_speed if outdated else 1.0)
 
     def _passes(self, kernel: Kernel) -> float:
-        composite = self._composite(kernel)
-        return composite.passes if composite else self.engine.streaming_passes
+        if kernel.op == STATE:
+            return 1.0
+        composite, engine = self._composite(kernel), self.engine
+        passes = composite.passes if composite else engine.streaming_passes
+        return passes * engine.run.score_passes * (1 + engine.keeps_fp32) if kernel.op == "attention" else passes
 
     def _composite(self, kernel: Kernel) -> Composite | None:
         return None if "fuse_norms" in self.engine.passes or kernel.kind != "memory" else COMPOSITES.get(kernel.op)
 
     def collective_s(self, collective: Collective, cause: str) -> float:
-        engine = self.engine
-        share = 1 - engine.tensor_overlap if cause == "tensor" else engine.expert_imbalance if cause == "expert" else 1
-        return collective_seconds(self.cluster, collective) * share
+        time_s, engine = collective_seconds(self.cluster, collective), self.engine
+        if cause == "tensor" and engine.tensor_overlap and self._within_domain(collective.group):
+            return time_s * (1 - engine.tensor_overlap)
+        return time_s * engine.expert_imbalance if cause == "expert" else time_s
+
+    def _within_domain(self, group: Group) -> bool:
+        """Traffic that takes the network is too slow for the product beside it to hide."""
+        nodes = self.cluster.node_groups[0]
+        return (
+            sum([(size - 1) * stride for size, stride in group.axes]) < nodes.devices_per_node * nodes.nodes_per_domain
+        )
 
     def seconds(self, works: Mapping[Work, int]) -> Seconds:
         """The time of tasks, given how often each occurs. `data` traffic is in full: `overlapped` hides some."""
         seconds: Seconds = dict.fromkeys(CAUSES, 0.0)
-        launches, last_cause = 0.0, "compute"
+        launches, last_cause, run = 0.0, "compute", self.engine.run
         for work, count in works.items():
             busy_s = 0.0
             if work.kernels:
@@ -81,18 +91,19 @@ class Pricer(NamedTuple):
             if work.collectives:
                 traffic_s = sum([self.collective_s(collective, work.traffic_cause) for collective in work.collectives])
                 seconds[work.traffic_cause] += count * max(0.0, traffic_s - busy_s)
-                launches += count * len(work.collectives) * self.engine.run.collective_launches
+                first = work.collectives[0]
+                launches += count * len(work.collectives) * run.collective_launches * log2(first.group.size)
+                if work.traffic_cause == "data" and "overlap" in self.engine.passes:
+                    seconds[work.cause] += count * streaming_seconds(self.device, run.overlap_passes * first.nbytes)
             last_cause = work.cause
-        # The host runs ahead of the device, so launching shows where it is the slower of the two, or nearly so.
-        device_s, host_s = sum(seconds.values()) - seconds["data"], launches * self.engine.launch_s
-        seconds[last_cause] += max(0.0, (device_s**_BLEND + host_s**_BLEND) ** (1 / _BLEND) - device_s)
+        # The host runs ahead of the device, so launching shows where it is the slower of the two.
+        seconds[last_cause] += max(0.0, launches * self.engine.launch_s - sum(seconds.values()) + seconds["data"])
         return seconds
 
     def overlapped(self, seconds: Seconds, behind: Seconds, unhidden_s: float = 0.0) -> Seconds:
         """Hide `data` traffic behind the compute of `behind`, but for the part that has nothing left to hide behind."""
         room_s = self.engine.data_overlap * sum([behind[cause] for cause in _ON_DEVICE])
-        exposed_s = max(seconds["data"] - room_s, unhidden_s)
-        return seconds | {"data": exposed_s + self.engine.run.contention * (seconds["data"] - exposed_s)}
+        return seconds | {"data": max(seconds["data"] - room_s, unhidden_s)}
 
 
 def total(parts: Iterable[tuple[Seconds, float]]) -> Seconds:

@@ -28,23 +28,30 @@ def extra_memory(block: BlockProgram, geometry: Geometry, engine: Engine) -> dic
     calls = [(task, task.call) for phase in MICRO_BATCH_PHASES for task in block.tasks(phase) if task.call]
     # Of an op that is recomputed, only the later run saves anything.
     saving = {call.node: task for task, call in calls if not call.gradient}
+    differentiated = {call.node for _, call in calls if call.gradient}
     composites = {} if "fuse_norms" in engine.passes else COMPOSITES
     extras = {}
     for task, (node, _, _, gradient) in calls:
-        forward = saving.get(node, task)
+        forward, saved_nbytes, workspace_nbytes = saving.get(node, task), 0.0, 0.0
         if node.op == _LOSS_OP and gradient:
             parts = geometry.mesh.size(_vocabulary_axes(forward)) if engine.gathers_logits else 1
             copies = (_LOGIT_COPIES + engine.loss_copies) * parts - _LOGIT_COPIES
-            extras[task] = MemoryUse(copies * nbytes_of(forward.inputs[0], geometry))
+            workspace_nbytes = copies * nbytes_of(forward.inputs[0], geometry)
         elif node.op == "attention" and not node.attrs.get("flash", True):
-            extras[task] = MemoryUse(_SCORE_COPIES[task.kind] * nbytes_of(forward.outputs[2], geometry))
+            scores_nbytes = (1 + engine.keeps_fp32) * nbytes_of(forward.outputs[2], geometry)
+            saved_nbytes = engine.keeps_fp32 * scores_nbytes
+            workspace_nbytes = _SCORE_COPIES[task.kind] * scores_nbytes
         elif composite := composites.get(node.op):
             elements = geometry.elements(forward.inputs[0].tensor, forward.inputs[0].layout)
-            saved_nbytes = composite.saved_nbytes * elements
-            if gradient:
-                extras[task] = MemoryUse(composite.backward_nbytes * elements, -saved_nbytes)
-            elif task is forward and any(call.gradient and call.node is node for _, call in calls):
-                extras[task] = MemoryUse(saved_nbytes, saved_nbytes)
+            saved_nbytes = (1 + engine.keeps_fp32) * composite.saved_nbytes * elements
+            workspace_nbytes = composite.backward_nbytes * elements if gradient else 0.0
+        else:
+            continue
+        if gradient:
+            extras[task] = MemoryUse(workspace_nbytes, -saved_nbytes)
+        else:
+            saves = task is forward and node in differentiated
+            extras[task] = MemoryUse(workspace_nbytes + saved_nbytes, saves * saved_nbytes)
     return extras
 
 

@@ -202,4 +202,5 @@ def _stage_memory(program: Program, stage: int, host: Host, outcome: StageOutcom
     nbytes["parameters"] += prefetched_nbytes(blocks, program.geometry)
     if engine.copies_gradients:
         nbytes["gradients"] += bucket_nbytes(blocks, program.geometry)
-    return StageMemory(nbytes, required_nbytes(sum(nbytes.values()), engine), host.memory_nbytes)
+    required = required_nbytes(sum(nbytes.values()), engine, nbytes["activations"])
+    return StageMemory(nbytes, required, host.memory_nbytes)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from costmodel.records import DTYPE_BYTES, ROUTED, Collective, Group, Kernel
+from costmodel.records import DTYPE_BYTES, ROUTED, STATE, Collective, Group, Kernel
 from costmodel.timeline import Work
 from planner.graph.ir import Tensor
 from planner.ops import OPS
@@ -78,11 +78,12 @@ def task_work(task: Task, place: Place) -> Work:
     traffic = sum([nbytes_of(value, place.geometry) for value in task.inputs + task.outputs])
     if task.parts and (call := task.parts[0].call) and not OPS[call.node.op].elementwise:
         return Work(cause, tuple(kernel._replace(nbytes=traffic) for kernel in call_work(call, place).kernels))
-    dtype = (task.inputs + task.outputs)[0].dtype
+    first = (task.inputs + task.outputs)[0]
+    dtype, name = first.dtype, STATE if first.tensor.kind == "parameter" else ""
     if task.kind == "update":
         count = 1 + _UNFUSED_UPDATE_KERNELS_A_BUFFER * (len(task.outputs) - 1)
-        return Work(cause, (Kernel("memory", 0.0, _UNFUSED_UPDATE_PASSES * traffic / count, dtype),) * count)
-    return Work(cause, (Kernel("memory", 0.0, traffic, dtype),))
+        return Work(cause, (Kernel("memory", 0.0, _UNFUSED_UPDATE_PASSES * traffic / count, dtype, (), name),) * count)
+    return Work(cause, (Kernel("memory", 0.0, traffic, dtype, (), name),))
 
 
 def _traffic_cause(step: Step, tensor: Tensor, mesh: Mesh) -> str:
