@@ -1,13 +1,13 @@
 """Weights as `torch.distributed.checkpoint` sees them: with the model's own shapes, whatever the plan."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor
 
-from planner.runtime.parameters import Storage
+from planner.runtime.parameters import Storage, local_of
 
 
 class Boxes(torch.Tensor):
@@ -21,9 +21,9 @@ class Boxes(torch.Tensor):
     def __new__(cls, local: torch.Tensor, storage: Storage) -> "Boxes":
         self = torch.Tensor._make_wrapper_subclass(cls, storage.shape, dtype=local.dtype, device=local.device)
         self.blocks = {torch.Size(start): local[window] for start, window in storage.boxes()}
-        return cast(Boxes, self)
+        return self
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<{len(self.blocks)} blocks of a weight of shape {tuple(self.shape)}>"
 
     @classmethod
@@ -54,16 +54,16 @@ class Boxes(torch.Tensor):
 
 def entry(x: DTensor, storage: Storage) -> torch.Tensor:
     """For a weight, or for optimizer state that lies as it does. Loading into the result changes `x`."""
-    return x.detach() if storage.is_one_box else Boxes(x.detach().to_local(), storage)
+    return x.detach() if storage.is_one_box else Boxes(local_of(x), storage)
 
 
-def restored(given: torch.Tensor, weight: DTensor, storage: Storage) -> torch.Tensor:
+def restored(given: torch.Tensor, weight: torch.Tensor, storage: Storage) -> torch.Tensor:
     """A state dict's entry as a DTensor like `weight`. A plain tensor is the whole weight."""
     if isinstance(given, DTensor) or tuple(given.shape) != storage.shape:
         return given
     if not isinstance(given, Boxes):
         return storage.distributed(storage.cut_from(given).to(weight.device))
-    result = cast(DTensor, torch.zeros_like(weight))
-    for start, block in Boxes(result.to_local(), storage).blocks.items():
+    result = torch.zeros_like(weight)
+    for start, block in Boxes(local_of(result), storage).blocks.items():
         block.copy_(given.blocks[start])
     return result

@@ -10,20 +10,21 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
+from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from cluster_specs.errors import InputError
 
 _T = TypeVar("_T")
 _MOST_CPU_RANKS = 32
 # Ranks are forked from a server that has imported these, which takes seconds, once.
-PRELOADED = ["torch._dynamo", "planner.runtime.trial"]
+_PRELOADED = ["torch._dynamo", "planner.runtime.trial"]
 
 
 class RankError(RuntimeError):
@@ -39,15 +40,15 @@ def launch(world_size: int, function: Callable[..., _T], *arguments: Any) -> lis
             f"the plan is for {world_size} devices, but this machine {here}. "
             "Run it under torchrun on the cluster, or try it here with plan-model validate."
         )
-    mp.set_forkserver_preload(PRELOADED)
+    multiprocessing.set_forkserver_preload(_PRELOADED)
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # it names each rank that it stops
     with TemporaryDirectory(prefix="plan-model-") as folder:
         shared = (world_size, Path(folder), function, arguments)
-        job = mp.start_processes(_rank, shared, world_size, join=False, start_method="forkserver")
+        job = start_processes(_rank, shared, world_size, join=False, start_method="forkserver")
         try:
             while not job.join():
                 pass
-        except mp.ProcessExitedException as failure:
+        except ProcessExitedException as failure:
             raise _cause(failure, job.processes, Path(folder)) from None
         finally:
             for process in job.processes:
@@ -61,6 +62,10 @@ def _rank(rank: int, world_size: int, folder: Path, function: Callable[..., Any]
     os.environ["LOCAL_RANK"] = str(rank)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
+    if sys.platform == "linux" and world_size > 1 and not torch.cuda.is_available():
+        # On shared cores a gloo thread that wakes preempts the one that it then spins for. This halves the time.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=world_size)
@@ -85,7 +90,7 @@ def _end_with_launcher() -> None:
         os._exit(1)
 
 
-def _cause(failure: mp.ProcessExitedException, processes: Sequence[Any], folder: Path) -> Exception:
+def _cause(failure: ProcessExitedException, processes: Sequence[Any], folder: Path) -> Exception:
     """The others fail as soon as one rank is gone, so name a rank that was killed, or else the first to fail."""
     for rank, process in enumerate(processes):
         stopped_by_us = process.exitcode == -signal.SIGTERM and rank != failure.error_index

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from cluster_specs.errors import InputError, did_you_mean
 from planner.graph.ir import Tensor
 from planner.plans.plan import Plan
 from planner.runtime import checkpoints
-from planner.runtime.parameters import Storage
+from planner.runtime.parameters import Storage, local_of
 from planner.runtime.ranks import Rank, join
 from planner.runtime.stage import Stage
 from planner.runtime.support import check_supported
@@ -128,7 +128,7 @@ class ParallelModule(nn.Module):
         stage, pieces = self._stage, {}
         for name in self._storages:
             if (gradient := self.get_parameter(name).grad) is not None:
-                pieces[name] = cast(DTensor, gradient).to_local()
+                pieces[name] = local_of(gradient)
         squares = torch.zeros((), dtype=stage.interpreter.dtypes["fp32"], device=stage.rank.device)
         for name, piece in pieces.items():
             first_stage = min(stage.program.holders.get(name, [stage.rank.stage]))
@@ -176,7 +176,7 @@ class ParallelModule(nn.Module):
             raise InputError(f"the loss {graph.loss_name} needs labels.")
         given = [*zip(graph.inputs, inputs), *([(graph.label, labels)] if graph.label else [])]
         data = {tensor: self._checked(tensor, x) for tensor, x in given}
-        weights = {name: it.piece(cast(DTensor, self.get_parameter(name))) for name, it in self._storages.items()}
+        weights = {name: it.piece(self.get_parameter(name)) for name, it in self._storages.items()}
         self._stage.interpreter.moment.dropout = self.training
         return self._stage.run(weights, data, differentiates)
 
@@ -206,5 +206,5 @@ def _restore_from_checkpoint(module: ParallelModule, state: dict[str, Any], pref
         if name not in storages:
             state.pop(prefix + name, None)  # another stage's
         elif prefix + name in state:
-            weight = cast(DTensor, module.get_parameter(name))
+            weight = module.get_parameter(name)
             state[prefix + name] = checkpoints.restored(state[prefix + name], weight, storages[name])

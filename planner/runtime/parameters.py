@@ -3,6 +3,7 @@
 import zlib
 from itertools import product
 from math import prod
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,6 +17,11 @@ from planner.runtime.ranks import Rank
 
 Box = tuple[tuple[int, ...], tuple[slice, ...]]
 """A block of the whole weight: where it starts there, and where it lies in the local tensor."""
+
+
+def local_of(x: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, padding included. It shares the memory."""
+    return cast(DTensor, x.detach()).to_local()
 
 
 class Storage:
@@ -53,8 +59,8 @@ class Storage:
         local = local.view(folded(self._room, self.tensor))
         return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
-    def piece(self, weight: DTensor) -> torch.Tensor:
-        unpadded = weight.detach().to_local().view(self._room)[tuple(map(slice, self._lengths))]
+    def piece(self, weight: torch.Tensor) -> torch.Tensor:
+        unpadded = local_of(weight).view(self._room)[tuple(map(slice, self._lengths))]
         return unpadded.reshape(folded(self._lengths, self.tensor))
 
     @property

@@ -21,7 +21,7 @@ Local = torch.Tensor | Pending
 
 
 def ready(local: Local) -> torch.Tensor:
-    return local.result() if isinstance(local, Pending) else local  # type: ignore[no-any-return]
+    return local.result() if isinstance(local, Pending) else local
 
 
 def once_ready(function: Callable[..., torch.Tensor], *operands: Local) -> Local:

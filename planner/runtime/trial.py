@@ -5,12 +5,11 @@ import sys
 import time
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from planner.executor.data import random_batch
 from planner.executor.machine import Machine
@@ -21,8 +20,8 @@ from planner.plans.plan import Plan
 from planner.program.program import Program
 from planner.program.tasks import Kind
 from planner.runtime.module import ParallelModule
-from planner.runtime.parameters import seeded_weight
-from planner.validation.comparison import TOLERANCE, Difference, _differences, unsharded
+from planner.runtime.parameters import local_of, seeded_weight
+from planner.validation.comparison import TOLERANCE, Difference, differences_between, unsharded
 from planner.validation.validator import OPTIMIZERS
 
 GIB = 2**30
@@ -117,7 +116,7 @@ def worst_difference(plan: Plan, steps: int) -> Difference | None:
     optimizer = torch_optimizer(model, settings)
     losses = [_step(model, optimizer, synthetic_batch(plan, step), settings.max_grad_norm) for step in range(steps)]
     held = [
-        (name, start, cast(DTensor, model.get_parameter(name)).detach().to_local()[window].cpu().numpy())
+        (name, start, local_of(model.get_parameter(name))[window].cpu().numpy())
         for name, storage in model._storages.items()
         for start, window in storage.boxes()
     ]
@@ -127,8 +126,8 @@ def worst_difference(plan: Plan, steps: int) -> Difference | None:
         return None
     expected_losses, expected = _trained_alone(plan, steps)
     differences = [
-        *_differences("the", {"loss": [np.array(losses)]}, {"loss": [np.array(expected_losses)]}),
-        *_differences("the weight", _farthest([box for boxes in gathered for box in boxes], expected), expected),
+        *differences_between("the", {"loss": [np.array(losses)]}, {"loss": [np.array(expected_losses)]}),
+        *differences_between("the weight", _farthest([box for boxes in gathered for box in boxes], expected), expected),
     ]
     return max(differences, key=lambda difference: difference.error)
 
@@ -156,7 +155,7 @@ def _farthest(
     """Each weight made whole, from whichever copy of an element is farthest off. What no rank holds is NaN."""
     wholes = {name: np.full_like(copies[0], np.nan) for name, copies in expected.items()}
     for name, start, block in boxes:
-        window = (*(slice(first, first + size) for first, size in zip(start, block.shape)), ...)
+        window: Any = (*(slice(first, first + size) for first, size in zip(start, block.shape)), ...)
         so_far, right = wholes[name][window], expected[name][0][window]
         block = np.where(np.isnan(block), np.inf, block)
         wholes[name][window] = np.where(abs(so_far - right) > abs(block - right), so_far, block)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from planner.ops.movement import _order, _window
+from planner.ops.movement import permutation, slice_window
 from planner.ops.opaque import call_in_torch
-from planner.ops.reduction import _averaged_labels, _axes
+from planner.ops.reduction import averaged_labels, reduced_axes
 from planner.ops.site import Site
-from planner.ops.spatial import _ways
+from planner.ops.spatial import window_ways
 from planner.runtime.kernels.table import KERNELS, positions, seeded
 from spmd_rules.rule import PARTIAL
 
@@ -52,7 +52,8 @@ def _embedding(site: Site, ids: Tensor, table: Tensor) -> Tensor:
 
 
 def _gather(site: Site, x: Tensor, indices: Tensor) -> Tensor:
-    return x[(*[slice(None)] * (site.attrs.get("axis", 0) % x.ndim), indices)]
+    before: list[Any] = [slice(None)] * (site.attrs.get("axis", 0) % x.ndim)
+    return x[*before, indices]
 
 
 def _take_along_axis(site: Site, x: Tensor, indices: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ def _softmax_terms(site: Site, logits: Tensor, labels: Tensor, shift: Tensor) ->
 
 
 def _slice(site: Site, x: Tensor) -> Tensor:
-    for axis, window in enumerate(_window(site)):
+    for axis, window in enumerate(slice_window(site)):
         taken = range(x.shape[axis])[window]
         if taken.step < 0:  # torch has no negative strides
             x = x.index_select(axis, torch.arange(taken.start, taken.stop, taken.step, device=x.device))
@@ -82,12 +83,12 @@ def _split(site: Site, x: Tensor) -> tuple[Tensor, ...]:
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[[Site, Tensor], Tensor]:
-    return lambda site, x: (function(x, _axes(site)) if _axes(site) else x).reshape(site.output_shapes[0])
+    return lambda site, x: (function(x, reduced_axes(site)) if reduced_axes(site) else x).reshape(site.output_shapes[0])
 
 
 def _mean(site: Site, x: Tensor) -> Tensor:
     """A partial mean is averaged over the ranks, but the gradient that comes back is that of the whole mean."""
-    labels, summed = _averaged_labels(site), f"{PARTIAL}0" in site.cuts
+    labels, summed = averaged_labels(site), f"{PARTIAL}0" in site.cuts
     ranks = 1 if summed else site.geometry.mesh.size(axis for label in labels for axis in site.cuts.get(label, ()))
     share = _reduction(torch.sum)(site, x) / site.full_count(labels)
     return share + (ranks - 1) * share.detach() if ranks > 1 else share
@@ -124,18 +125,18 @@ def _top_k_mask(site: Site, scores: Tensor) -> Tensor:
 
 
 def _padded(site: Site, x: Tensor, value: float = 0.0) -> Tensor:
-    ends = [end for way in reversed(_ways(site)) for end in (way.before, way.after)]
+    ends = [end for way in reversed(window_ways(site)) for end in (way.before, way.after)]
     return functional.pad(x, ends, value=value) if any(ends) else x
 
 
 def _conv(site: Site, x: Tensor, weight: Tensor) -> Any:
-    _, stride, dilation, before, after = zip(*_ways(site))
+    _, stride, dilation, before, after = zip(*window_ways(site))
     x, padding = (x, before) if before == after else (_padded(site, x), 0)
     return getattr(functional, f"conv{x.ndim - 2}d")(x, weight, None, stride, padding, dilation, site.size("g"))
 
 
 def _pool(site: Site, kind: str, padded: Tensor) -> Any:
-    size, stride, *_ = zip(*_ways(site))
+    size, stride, *_ = zip(*window_ways(site))
     return getattr(functional, f"{kind}_pool{len(size)}d")(padded, size, stride)
 
 
@@ -161,7 +162,7 @@ KERNELS |= {
     "gather": _gather,
     "take_along_axis": _take_along_axis,
     "positions": lambda site: positions(site, "s", torch.device("cpu")),
-    "transpose": lambda site, x: x.permute(_order(site)),
+    "transpose": lambda site, x: x.permute(permutation(site)),
     "expand": lambda site, x: x.expand(site.output_shapes[0]),
     "concat": lambda site, *parts: torch.cat(parts, site.attrs.get("axis", 0)),
     "split": _split,

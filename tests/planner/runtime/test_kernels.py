@@ -1,0 +1,106 @@
+"""Each torch kernel, with autograd's gradients, equals the numpy op on every rank under every strategy."""
+
+import weakref
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from planner.executor.shards import devices_of, scatter
+from planner.ops import OPS, custom
+from planner.ops.site import Geometry, Moment, Site
+from planner.runtime.kernels import KERNELS, attention, run_kernel
+from planner.runtime.tapes import Tape
+from spmd_rules import Mesh
+from tests.planner.ops.cases import CASES
+from tests.planner.ops.test_every_op import each, incoming_gradients, node_of, several
+from tests.planner.random_plans import allows
+
+DTYPES = {"fp32": torch.float64, "int64": torch.int64, "bool": torch.bool}
+MESH = Mesh((3,))
+
+
+def tensors(arrays):
+    return [torch.tensor(np.array(x)) for x in arrays]
+
+
+def assert_equal(actual, expected, what):
+    np.testing.assert_allclose(actual.numpy(), expected, atol=1e-11, rtol=0, err_msg=str(what))
+    assert actual.shape == np.shape(expected), what
+
+
+def check_on_rank(site, inputs, incoming):
+    """A gradient is handed fresh copies of just what the op declares that it reads, as after a recompute."""
+    node, op, tape = site.node, OPS[site.node.op], Tape()
+    operands = [*inputs, *several(op.kernel(site, *inputs))]
+    gradients = op.gradients(node) if node.outputs[0].is_float else []
+    reads = [[*g.reads_inputs, *(len(inputs) + at for at in g.reads_outputs)] for g in gradients]
+    wanted = {at for gradient in gradients for at in gradient.of if node.inputs[at].is_float}
+    given = tensors(inputs)
+    outputs = tape.record(partial(run_kernel, site, DTYPES), given, wanted, {at for read in reads for at in read})
+    assert len(outputs) >= len(incoming)
+    for actual, expected in zip(outputs, operands[len(inputs) :]):
+        assert_equal(actual, expected, site.cuts)
+    ours = dict(enumerate(x.clone() for x in (*given, *outputs)))
+    for gradient, read in zip(gradients, reads):
+        expected = several(gradient.kernel(site, *incoming, *(operands[at] for at in read)))
+        found = tape.gradients(gradient.of, tensors(incoming), {at: ours[at] for at in read if at in ours})
+        for at, actual, right in zip(gradient.of, found, expected):
+            if at in wanted:
+                assert_equal(actual, right, (site.cuts, at))
+
+
+def test_every_op_has_a_torch_kernel():
+    assert set(OPS) - custom._registered == set(KERNELS)
+
+
+@each(CASES)
+def test_values_and_gradients_equal_the_numpy_ops(case):
+    node, sizes = node_of(case)
+    geometry = Geometry(sizes, MESH)
+    for choice in (choice for choice in node.rule.choices() if allows(node, sizes, MESH, (), "0", choice)):
+        strategy = (("0", choice),)
+        layouts, cut = node.rule.layouts(strategy), partial(scatter, geometry=geometry)
+        inputs = list(map(cut, case.inputs, node.inputs, layouts.inputs))
+        incoming = list(map(cut, incoming_gradients(node, sizes), node.outputs, layouts.output_gradients))
+        for rank, device in list(enumerate(devices_of(MESH)))[::2]:
+            site = Site(node, strategy, geometry, device, Moment(dropout=False))
+            check_on_rank(site, [x[rank] for x in inputs], [dy[rank] for dy in incoming])
+
+
+@each([case for case in CASES if case.op == "attention"])
+@pytest.mark.parametrize("flash", [True, False])
+def test_attention_by_blocks_of_queries(case, flash, monkeypatch):
+    monkeypatch.setattr(attention, "_QUERIES_A_BLOCK", 3)
+    monkeypatch.setitem(attention.FLASH, "cpu", attention.FLASH["cpu"]._replace(takes=lambda q: flash))
+
+    def kernel(site, *inputs):
+        q, k, v = (attention.heads_first(site, x) for x in inputs[:3])
+        return attention.heads_first(site, attention._Blockwise.apply(site, q, k, v, *inputs[3:]))
+
+    monkeypatch.setitem(KERNELS, "attention", kernel)
+    node, sizes = node_of(case)
+    site = Site(node, (), Geometry(sizes, Mesh(())), {}, Moment(dropout=False))
+    check_on_rank(site, case.inputs, incoming_gradients(node, sizes))
+
+
+def test_the_gpus_flash_kernels_accept_our_arguments():
+    """On the meta device, which checks signatures and shapes and computes nothing."""
+    q, k = (torch.empty(2, heads, 16, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
+    flash = attention.FLASH["cuda"]
+    y, log_total = flash.forward(q, k, k, 0.0, True, scale=0.5)[:2]
+    assert (flash.takes(q), y.shape, log_total.shape) == (True, q.shape, q.shape[:3])
+    assert [x.shape for x in flash.backward(y, q, k, k, y, log_total, 0.0, True, scale=0.5)] == [
+        q.shape,
+        *[k.shape] * 2,
+    ]
+
+
+def test_a_tape_holds_nothing_that_the_program_keeps():
+    x, weight, tape = torch.randn(3, 4), torch.randn(5, 4), Tape()
+    again, storages = weight.clone(), [weakref.ref(t.untyped_storage()) for t in (x, weight)]
+    tape.record(lambda a, b: (a @ b.T,), [x, weight], wanted={0, 1}, kept={0, 1})
+    del x, weight
+    assert [storage() for storage in storages] == [None, None]
+    assert torch.allclose(tape.gradients([0], [torch.ones(3, 5)], {1: again})[0], again.sum(0).expand(3, 4))
