@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cluster_specs.errors import InputError, did_you_mean
+from planner.graph.analysis import looked_up
 from planner.graph.ir import Array, Graph, Sizes, Tensor
 
 
@@ -61,9 +62,10 @@ def checked_array(graph: Graph, tensor: Tensor, given: Any, sizes: Sizes, name: 
         )
     if not np.isfinite(array).all():
         raise InputError(f"{name} holds NaN or infinity.")
-    if (limit := _index_limit(graph, tensor, sizes)) and not 0 <= array.min() <= array.max() < limit:
-        stray = array.min() if array.min() < 0 else array.max()
-        raise InputError(f"{name} holds the id {stray}, but ids must be from 0 to {limit - 1}.")
+    for ids, limit in looked_up(graph, tensor, array, sizes) if tensor.name in graph.ranges else ():
+        if not 0 <= ids.min() <= ids.max() < limit:
+            stray = ids.min() if ids.min() < 0 else ids.max()
+            raise InputError(f"{name} holds the id {stray}, but ids must be from 0 to {limit - 1}.")
     return array.astype(np.float64 if tensor.is_float else tensor.dtype)
 
 

@@ -176,12 +176,15 @@ class Machine:
                 flight.named = {}
 
     def _feed(self, stage: Stage, micro_batch: int) -> None:
-        samples = self.program.geometry.sizes[BATCH]
-        stage.moment.first_sample = first = micro_batch * samples
+        sizes = self.program.geometry.sizes
+        stage.moment.first_sample = first = micro_batch * sizes[BATCH]
         feed = {self.graph.tensors[name]: array for name, array in self.graph.constants.items()}
         for tensor, array in self.data.items():
-            cut = tuple(slice(first, first + samples) if dim == (BATCH,) else slice(None) for dim in tensor.dims)
-            feed[tensor] = array[cut]
+            factored = array.reshape(
+                [sizes[f] * (self.program.micro_batches if f == BATCH else 1) for f in tensor.factors]
+            )
+            own = (slice(first, first + sizes[BATCH]) if f == BATCH else slice(None) for f in tensor.factors)
+            feed[tensor] = factored[*own, ...]
         stage.feed = feed
 
     def _forward(self, stage: Stage, action: Action, flight: _Flight) -> None:

@@ -107,8 +107,11 @@ class Trainer:
 
     def _joined(self, tensor: Tensor) -> Array:
         parts = [part for _, part in sorted(self._machine.outputs[tensor].items())]
-        axis = next((axis for axis, dim in enumerate(tensor.dims) if BATCH in dim), None)
-        return parts[0] if axis is None else np.concatenate(parts, axis)
+        if BATCH not in tensor.factors:
+            return parts[0]
+        factored = [self._program.geometry.sizes[factor] for factor in tensor.factors]
+        joined = np.concatenate([part.reshape(factored) for part in parts], tensor.factors.index(BATCH))
+        return joined.reshape(tensor.shape(self._sizes))
 
     def _part_of_schedule(self, forward: bool) -> Table:
         return tuple(tuple(a for a in row if (a.phase == FORWARD) == forward) for row in self._program.table)

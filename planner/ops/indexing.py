@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cluster_specs.errors import InputError
 from costmodel.records import Kernel
 from planner.graph.ir import Array, Node
 from planner.ops.op import Gradient, Lookup, define
@@ -21,6 +22,9 @@ def _local_rows(site: Site, ids: Array) -> tuple[Array, Array]:
 
 
 def _embedding(site: Site, ids: Array, table: Array) -> Any:
+    limit = site.full_count(site.node.labels("v"))
+    if strays := ids[(ids < 0) | (ids >= limit)].tolist():
+        raise InputError(f"{site.node.name} looks up the id {strays[0]}, but ids must be from 0 to {limit - 1}.")
     rows, present = _local_rows(site, ids)
     return table[rows] * present[..., None]
 

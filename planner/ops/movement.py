@@ -21,15 +21,15 @@ for _name in ("identity", "reshape", "squeeze", "unsqueeze"):
     )
 
 
-def _order(site: Site) -> list[int]:
+def permutation(site: Site) -> list[int]:
     rank = len(site.input_shapes[0])
     return list(range(rank))[::-1] if site.attrs.get("perm") is None else axes_of(site.attrs["perm"], rank)
 
 
 define(
     "transpose",
-    lambda site, x: x.transpose(_order(site)),
-    [Gradient((0,), lambda site, dy: dy.transpose(np.argsort(_order(site)).tolist()), view=True)],
+    lambda site, x: x.transpose(permutation(site)),
+    [Gradient((0,), lambda site, dy: dy.transpose(np.argsort(permutation(site)).tolist()), view=True)],
     view=True,
     rearranges=True,
 )
@@ -70,7 +70,7 @@ def _drop_whole_axes(shapes: Sequence[tuple[int, ...]], attrs: dict[str, Any]) -
     return {key: [row[i] for row in rows] for i, key in enumerate(("axes", "starts", "ends", "steps"))}
 
 
-def _window(site: Site) -> tuple[slice, ...]:
+def slice_window(site: Site) -> tuple[slice, ...]:
     window = [slice(None)] * len(site.input_shapes[0])
     for axis, *bounds in zip(*(site.attrs[key] for key in ("axes", "starts", "ends", "steps"))):
         window[axis] = slice(*bounds)
@@ -79,13 +79,13 @@ def _window(site: Site) -> tuple[slice, ...]:
 
 def _slice_gradient(site: Site, dy: Array) -> Array:
     dx = np.zeros(site.input_shapes[0])
-    dx[_window(site)] = dy
+    dx[slice_window(site)] = dy
     return dx
 
 
 define(
     "slice",
-    lambda site, x: x[_window(site)],
+    lambda site, x: x[slice_window(site)],
     [Gradient((0,), _slice_gradient)],
     prepare=_drop_whole_axes,
     view=True,

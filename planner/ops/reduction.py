@@ -11,43 +11,43 @@ from spmd_rules.notation import RULES, axes_of, register_rule
 from spmd_rules.rule import PARTIAL
 
 
-def _axes(site: Site) -> tuple[int, ...]:
+def reduced_axes(site: Site) -> tuple[int, ...]:
     return tuple(axes_of(site.attrs.get("axes"), len(site.input_shapes[0])))
 
 
 def _spread(site: Site, result: Array) -> Array:
     """A result, or its gradient, repeated over the input's shape."""
-    shape, axes = site.input_shapes[0], _axes(site)
+    shape, axes = site.input_shapes[0], reduced_axes(site)
     return np.broadcast_to(result.reshape([1 if i in axes else size for i, size in enumerate(shape)]), shape)
 
 
-def _averaged_labels(site: Site) -> list[str]:
-    return [label for axis in _axes(site) for label in site.node.rule.inputs[0][axis]]
+def averaged_labels(site: Site) -> list[str]:
+    return [label for axis in reduced_axes(site) for label in site.node.rule.inputs[0][axis]]
 
 
 def _sum(site: Site, x: Array) -> Any:
-    return np.reshape(x.sum(_axes(site)), site.output_shapes[0])
+    return np.reshape(x.sum(reduced_axes(site)), site.output_shapes[0])
 
 
 def _mean(site: Site, x: Array) -> Any:
     # Not the local mean: weighted so, the mean over devices is right even if their pieces differ in size.
     # The mean of a partial sum stays a sum, over all its axes.
-    labels, summed = _averaged_labels(site), f"{PARTIAL}0" in site.cuts
+    labels, summed = averaged_labels(site), f"{PARTIAL}0" in site.cuts
     devices = 1 if summed else site.geometry.mesh.size(axis for label in labels for axis in site.cuts.get(label, ()))
     return _sum(site, x) * devices / site.full_count(labels)
 
 
 def _max(site: Site, x: Array) -> Any:
-    return np.reshape(x.max(_axes(site)), site.output_shapes[0])
+    return np.reshape(x.max(reduced_axes(site)), site.output_shapes[0])
 
 
 def _max_gradient(site: Site, dy: Array, x: Array, y: Array) -> Any:
     """As in `torch.amax`, elements that tie share the gradient."""
     wins = x == _spread(site, y)
-    return _spread(site, dy) * wins / wins.sum(_axes(site), keepdims=True)
+    return _spread(site, dy) * wins / wins.sum(reduced_axes(site), keepdims=True)
 
 
-_MEAN_GRADIENT = Gradient((0,), lambda site, dy: _spread(site, dy) / site.full_count(_averaged_labels(site)))
+_MEAN_GRADIENT = Gradient((0,), lambda site, dy: _spread(site, dy) / site.full_count(averaged_labels(site)))
 
 define("sum", _sum, [Gradient((0,), _spread)])
 define("mean", _mean, [_MEAN_GRADIENT])

@@ -15,7 +15,7 @@ from planner.ops.site import Site
 from spmd_rules.library.spatial import Window, windows
 
 
-def _ways(site: Site) -> list[Window]:
+def window_ways(site: Site) -> list[Window]:
     attrs, rank = site.attrs, len(site.input_shapes[0]) - 2
     if site.node.op == "conv":
         spacing = (attrs.get("stride", 1), attrs.get("padding", 0), attrs.get("dilation", 1))
@@ -24,17 +24,17 @@ def _ways(site: Site) -> list[Window]:
 
 
 def _padded(site: Site, x: Array, value: float = 0.0) -> Array:
-    return np.pad(x, [(0, 0), (0, 0), *((way.before, way.after) for way in _ways(site))], constant_values=value)
+    return np.pad(x, [(0, 0), (0, 0), *((way.before, way.after) for way in window_ways(site))], constant_values=value)
 
 
 def _unpadded(site: Site, x: Array) -> Array:
-    inside = [slice(way.before, way.before + size) for way, size in zip(_ways(site), site.input_shapes[0][2:])]
+    inside = [slice(way.before, way.before + size) for way, size in zip(window_ways(site), site.input_shapes[0][2:])]
     return x[slice(None), slice(None), *inside]
 
 
 def _taps(site: Site) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
     """For each place in the window: its index in the weight, and the elements of the padded input that it meets."""
-    ways, steps = _ways(site), site.output_shapes[0][2:]
+    ways, steps = window_ways(site), site.output_shapes[0][2:]
     for tap in product(*(range(way.size) for way in ways)):
         starts = [at * way.dilation for at, way in zip(tap, ways)]
         met = [slice(start, start + way.stride * (n - 1) + 1, way.stride) for start, way, n in zip(starts, ways, steps)]

@@ -166,7 +166,8 @@ class BlockProgram:
         return self.phases.get(phase, ())
 
     def with_tasks(self, changed: Mapping[Phase, Iterable[Task]]) -> "BlockProgram":
-        return replace(self, phases={**self.phases, **{phase: tuple(tasks) for phase, tasks in changed.items()}})
+        phases = {**self.phases, **{phase: tuple(tasks) for phase, tasks in changed.items()}}
+        return self if phases == self.phases else replace(self, phases=phases)  # which keeps its liveness
 
     def results(self, phase: Phase) -> list[Value]:
         """What a phase hands to other blocks."""

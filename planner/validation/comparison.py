@@ -80,7 +80,7 @@ def _train_both(
         differences += [
             d._replace(where=f"{d.where} in step {step + 1}")
             for (kind, actual), (_, expected) in zip(ours, theirs)
-            for d in _differences(kind, actual, expected)
+            for d in differences_between(kind, actual, expected)
         ]
         if any(difference.error > TOLERANCE for difference in differences):
             break
@@ -121,7 +121,7 @@ def _step(machine: Machine, batch: Mapping[Tensor, Array], trace: bool) -> list[
     ]
 
 
-def _differences(kind: str, ours: Copies, theirs: Copies) -> Iterator[Difference]:
+def differences_between(kind: str, ours: Copies, theirs: Copies) -> Iterator[Difference]:
     """max|a - b| over the larger of max|b| and a thousandth of the largest among tensors of the kind."""
     peaks = {name: _largest(copies[0]) for name, copies in theirs.items()}
     floor = _FLOOR * max((peak for peak in peaks.values() if peak < _MASKED), default=0.0)

@@ -80,13 +80,23 @@ def lookups():
     return b.build(b.matmul(b.max(y, axes=[0]), table, transpose_b=True), "mse")
 
 
+def frozen():
+    """The first layers are frozen, and the batch is flattened with another dimension."""
+    b = GraphBuilder("frozen")
+    x = b.reshape(b.input("x", ("batch", 3, 4)), shape=(-1, 4))
+    x = b.repeat("fixed", 2, lambda h: b.tanh(h @ b.parameter("weight", (4, 4), trainable=False)), x)
+    return b.build(b.linear(b.dropout(b.linear(x, 6, "one"), rate=0.3), 5, "two"), "cross_entropy")
+
+
 def experts():
     sizes = {"hidden_size": 8, "intermediate_size": 6, "vocab_size": 12, "num_hidden_layers": 2}
     counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2}
     return load_model({"model_type": "mixtral"} | sizes | counts)
 
 
-MODELS = {model.__name__: cache(model) for model in (llama, gpt, skips, shared, convolutional, lookups, experts)}
+MODELS = {
+    model.__name__: cache(model) for model in (llama, gpt, skips, shared, convolutional, lookups, frozen, experts)
+}
 
 
 @cache

@@ -136,6 +136,13 @@ def test_forward_backward_and_update_one_at_a_time(schedule):
     np.testing.assert_equal(apart.weights(), together.weights())
 
 
+def test_micro_batches_of_a_batch_that_is_flattened_with_another_dimension():
+    x, y = floats(4, 3, 4), torch.randint(5, (12,))
+    whole, parts = (Trainer(planned(MODELS["frozen"](), global_batch=4, micro_batch=n), SGD(0.1)) for n in (4, 1))
+    np.testing.assert_allclose(parts.forward([x])[0], whole.forward([x])[0], atol=1e-12)
+    assert parts.backward(y) == pytest.approx(whole.backward(y), rel=1e-12)
+
+
 def gpt_losses(devices=1, seed=0, dropout=True, **layout):
     plan = planned(MODELS["gpt"](), devices, global_batch=4, seq_len=8, **layout)
     weights = Trainer(plan, SGD(0.1)).weights()
@@ -233,6 +240,13 @@ def test_bad_weights_are_refused_and_good_ones_are_not_written_to(llama_plan):
     del weights[name]
     with pytest.raises(ValueError, match=f"{name} is missing"):
         Trainer(llama_plan, SGD(0.1), weights)
+
+
+def test_an_id_that_the_model_computes_is_checked_too():
+    b = GraphBuilder()
+    model = b.build(b.lookup(b.input("ids", ("batch",), "int") + 1, 4, 2, "table"), "identity")
+    with pytest.raises(ValueError, match="table looks up the id 4, but ids must be from 0 to 3"):
+        Trainer(planned(model, 2, global_batch=2, tp=2), SGD(0.1)).step([np.array([0, 3])])
 
 
 def test_a_step_that_is_not_finite_changes_no_weight():

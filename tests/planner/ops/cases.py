@@ -76,6 +76,7 @@ X, ROW, CUBE, IMAGE = (4, 8), (8,), (4, 4, 8), (4, 4, 5, 5)
 QKV, GROUPED = [(2, 4, 4, 3)] * 3, [(2, 4, 8, 3), (2, 4, 4, 3), (2, 4, 4, 5)]
 DISTANCE = torch.arange(4)[:, None] - torch.arange(4)
 SLOPES = torch.tensor([2**-2, 2**-4, 2**-6, 2**-8])[:, None, None]
+SCAN = ["aten.logcumsumexp.default", {"self": {"input": 0}, "dim": 1}]
 
 CASES = [
     *(case(op, getattr(torch, op), X) for op in ["abs", "cos", "erf", "exp", "neg", "relu"]),
@@ -160,9 +161,19 @@ CASES = [
     case("attention", lambda *x: plain_attention(*x[:3], sinks=x[3]), *QKV, (4, 1, 1), sinks=True),
     case("rotary", bind(rotary, [1.0, 0.3]), (2, 4, 4, 4), frequencies=[1.0, 0.3]),
     case("rotary", bind(rotary, [1.0, 0.3], True), (2, 4, 4, 6), frequencies=[1.0, 0.3], interleaved=True),
+    case(
+        "opaque",
+        lambda x: x.cummax(1).values,
+        CUBE,
+        results=[CUBE],
+        dtypes=["float"],
+        rowwise=[0],
+        call=["aten.cummax.default", {"self": {"input": 0}, "dim": 1}],
+    ),
     case("top_k_mask", lambda x: x >= x.topk(3).values[..., -1:], X, k=3),
     case("dispatch", lambda x, m: torch.einsum("bsh,bse->ebsh", x, m.double()), CUBE, mask(4, 4, 2), k=1),
     case("combine", lambda y, gates: torch.einsum("ebsh,bse->bsh", y, gates), (2, 4, 4, 3), (4, 4, 2)),
+    case("opaque", bind(torch.logcumsumexp, 1), X, name="scan", call=SCAN, rowwise=[0], results=[X], dtypes=["float"]),
 ]
 
 # Rules of `spmd_rules` that the planner writes as several ops. PyTorch's own kernel runs on each device's piece.

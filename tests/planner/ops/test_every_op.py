@@ -42,7 +42,7 @@ def node_of(case):
     b = GraphBuilder()
     outputs = [b.input("unrelated", ("batch",))]
     inputs = [b.parameter(f"x{i}", x.shape) if x.dtype == float else b.constant(x) for i, x in enumerate(case.inputs)]
-    outputs += b.ops(case.op, *inputs, name="y", **case.attrs)
+    outputs += b._record(case.op, inputs, "y", dict(case.attrs))  # an attribute may be called "name"
     graph = b.build(outputs, "identity")
     return next(node for node in graph.nodes if node.name == "y"), graph.sizes
 
