@@ -129,11 +129,12 @@ _AA_SCALING = Engine(
 ENGINES = {
     engine.name: replace(engine, **vars(CAPABILITIES.get(engine.name, Capabilities())))
     for engine in (
-        replace(_FSDP, name="torch", measured=False, passes=_EAGER | {"overlap"}),
+        # Both call PyTorch's own flash kernel, where the measured runs of FSDP had a slower one in Triton.
+        replace(_FSDP, name="torch", measured=False, passes=_FSDP.passes - {"fuse_bias"}, attention_speed=1.0),
+        replace(_FSDP, name="torchtitan", measured=False, fp32_reduction=True, attention_speed=1.0),
         _FSDP,
         _MEGATRON,
         _NEMO,
-        replace(_FSDP, name="torchtitan", measured=False, fp32_reduction=True, attention_speed=1.0),
         _DEEPSPEED,
         _NANOTRON,
         _AA_SCALING,

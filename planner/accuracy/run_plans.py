@@ -45,7 +45,7 @@ def plan_of(run: Run, cluster: Cluster | None = None) -> Plan:
     if run.zero > 3:
         raise InputError(f"zero: must be from 0 to 3, but is {run.zero}.")
     hardware = (
-        _resized(cluster, run.gpus) if cluster else _named(run.gpu, run.gpus, run.gpus_per_node, run.inter_node_gbps)
+        resized(cluster, run.gpus) if cluster else _named(run.gpu, run.gpus, run.gpus_per_node, run.inter_node_gbps)
     )
     return standard_plan(_graph(run, engine), hardware, job, Request.model_construct(**layout))
 
@@ -80,7 +80,7 @@ def _named(gpu: str, gpus: int, gpus_per_node: int, node_gbps: float | None) -> 
     return load_cluster({"nodes": gpus // per_node, "devices_per_node": per_node, "device": gpu, **network})
 
 
-def _resized(cluster: Cluster, gpus: int) -> Cluster:
+def resized(cluster: Cluster, gpus: int) -> Cluster:
     per_node = cluster.devices_per_node
     if gpus == cluster.devices:
         return cluster

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import mean
 from typing import Any, NamedTuple
 
+from cluster_specs import Cluster
 from planner.accuracy.run_plans import plan_of
 from planner.accuracy.runs import Entry, Run
 from planner.pricing.estimates import Estimate
@@ -50,11 +51,11 @@ class Scored(NamedTuple):
         return {"id": self.id} | {name: value for name, value in figures.items() if value is not None}
 
 
-def score(entry: Entry) -> Scored:
+def score(entry: Entry, cluster: Cluster | None = None) -> Scored:
     if not entry.run:
         return Scored(entry.id, None, entry.error)
     try:
-        return Scored(entry.id, Prediction.of(entry.run, plan_of(entry.run).estimate))
+        return Scored(entry.id, Prediction.of(entry.run, plan_of(entry.run, cluster).estimate))
     except ValueError as error:
         return Scored(entry.id, None, f"{entry.where}: {error}")
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from planner.cli.commands.calibrate import calibrate
 from planner.cli.commands.cluster import cluster
 from planner.cli.commands.compare import compare
 from planner.cli.commands.estimate import estimate
@@ -40,6 +41,7 @@ COMMANDS: list[Callable[..., None]] = [
     compare,
     sweep,
     score,
+    calibrate,
     schema,
 ]
 _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from costmodel.eager import COMPOSITES
 from costmodel.engines import Engine
-from costmodel.memory import MemoryUse
+from costmodel.memory import MemoryUse, in_sequence
 from costmodel.records import Collective
 from costmodel.timeline import Work
 from planner.graph.ir import INDEX
@@ -31,7 +31,7 @@ def extra_memory(block: BlockProgram, geometry: Geometry, engine: Engine) -> dic
     differentiated = {call.node for _, call in calls if call.gradient}
     composites = {} if "fuse_norms" in engine.passes else COMPOSITES
     extras = {}
-    for task, (node, _, _, gradient) in calls:
+    for task, (node, _, ring, gradient) in calls:
         forward, saved_nbytes, workspace_nbytes = saving.get(node, task), 0.0, 0.0
         if node.op == _LOSS_OP and gradient:
             parts = geometry.mesh.size(_vocabulary_axes(forward)) if engine.gathers_logits else 1
@@ -41,6 +41,10 @@ def extra_memory(block: BlockProgram, geometry: Geometry, engine: Engine) -> dic
             scores_nbytes = (1 + engine.keeps_fp32) * nbytes_of(forward.outputs[2], geometry)
             saved_nbytes = engine.keeps_fp32 * scores_nbytes
             workspace_nbytes = _SCORE_COPIES[task.kind] * scores_nbytes
+        elif node.op == "attention":
+            # Eager code repeats shared keys and values for each query head, and saves those.
+            query, key = (nbytes_of(value, geometry) for value in forward.inputs[:2])
+            saved_nbytes = 2 * max(0.0, query - key) if composites and not ring else 0.0
         elif composite := composites.get(node.op):
             elements = geometry.elements(forward.inputs[0].tensor, forward.inputs[0].layout)
             saved_nbytes = (1 + engine.keeps_fp32) * composite.saved_nbytes * elements
@@ -52,6 +56,11 @@ def extra_memory(block: BlockProgram, geometry: Geometry, engine: Engine) -> dic
         else:
             saves = task is forward and node in differentiated
             extras[task] = MemoryUse(workspace_nbytes + saved_nbytes, saves * saved_nbytes)
+    backward = block.tasks(Phase.BACKWARD)
+    if INDEX in block.name and len(backward) > 1 and (reducing_nbytes := _weight_nbytes(block, geometry)[0]):
+        # Under ZeRO-3, the gradients of the layer after this one are still being reduced.
+        for task, nbytes in ((backward[0], reducing_nbytes), (backward[-1], -reducing_nbytes)):
+            extras[task] = in_sequence([extras.get(task, MemoryUse()), MemoryUse(nbytes, nbytes)])
     return extras
 
 

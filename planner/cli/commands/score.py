@@ -10,6 +10,10 @@ _MOST_COMPLAINTS = 10
 
 def score(
     runs: Annotated[str, typer.Argument(metavar="RUNS.csv", help="A table with one training run a row.")],
+    cluster: Annotated[
+        str | None,
+        typer.Option("--cluster", metavar="CLUSTER", help="Price every row on this hardware, not on its own `gpu`."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Predict a table of runs, and show the errors.
@@ -20,12 +24,14 @@ def score(
     Example:
       plan-model score runs.csv
     """
+    from cluster_specs import load_cluster
     from planner.accuracy import scoring
     from planner.accuracy.runs import read_runs
     from planner.report.score_summary import score_screen
 
+    hardware = load_cluster(cluster) if cluster else None
     with working("Pricing the runs"):
-        rows = [scoring.score(entry) for entry in read_runs(runs)]
+        rows = [scoring.score(entry, hardware) for entry in read_runs(runs)]
     errors = scoring.errors_of([row.prediction for row in rows if row.prediction])
     faults = [row.error for row in rows if row.error]
     for fault in faults[:_MOST_COMPLAINTS]:

@@ -1,0 +1,57 @@
+"""How far an estimate can be trusted: its error range, and the ways in which the job is unlike the measured runs."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from planner.decisions import Decisions
+
+_MEASURED_DEVICES = ("A100-SXM-40GB", "A100-SXM-80GB", "H100-SXM-80GB", "B200")
+_MOST_MEASURED_DEVICES = 2304
+_MEASURED_SCHEDULES = ("1f1b", "interleaved")
+
+
+class Spread(NamedTuple):
+    """The 10th and 90th percentiles of measured over predicted step time, as benchmarks/fit_engines.py prints them."""
+
+    low: float
+    high: float
+    basis: str
+
+
+CHECKED = Spread(0.93, 1.09, "published runs, each predicted with its model left out of the fit")
+UNCHECKED = Spread(0.75, 1.4, "published runs that are unlike those fitted, and only partly described")
+
+
+def trust_in(plan: Decisions, step_time_s: float) -> tuple[tuple[float, float], tuple[str, ...]]:
+    """The error range in seconds, and the caveats, of which the last says what that range rests on."""
+    caveats = tuple(_unchecked(plan))
+    spread = UNCHECKED if caveats else CHECKED
+    basis = f"The error range holds 80% of {spread.basis}."
+    return (spread.low * step_time_s, spread.high * step_time_s), (*caveats, basis)
+
+
+def _unchecked(plan: Decisions) -> Iterator[str]:
+    engine, job, cluster = plan.engine, plan.job, plan.cluster
+    ops = {node.op for node in plan.graph.nodes}
+    devices = cluster.device_kinds(0, cluster.devices)
+    if not engine.measured:
+        yield f"The engine {engine.name} is unchecked: no run of it was fitted, so its constants are borrowed."
+    if new := [device.name for device in devices if device.name not in _MEASURED_DEVICES]:
+        yield f"No fitted run used {' or '.join(new)}. Calibrate the cluster on a run of your own."
+    if len(devices) > 1:
+        yield "No fitted run mixed kinds of device."
+    if cluster.devices > _MOST_MEASURED_DEVICES:
+        yield f"The largest fitted run had {_MOST_MEASURED_DEVICES:,} devices."
+    if "dispatch" in ops:
+        load = f"the busiest device is taken to get {engine.expert_imbalance:g} times the mean load"
+        yield f"No fitted run had a mixture of experts (MoE){f', and {load} in time' * (plan.degree('ep') > 1)}."
+    if not any(node.op == "attention" and node.attrs.get("causal") for node in plan.graph.nodes):
+        yield "All fitted runs were of GPT- or Llama-like decoders."
+    if any(chunk.sharding.searched for chunk in plan.chunks):
+        yield "The layout was searched op by op, and all fitted runs had standard layouts."
+    if plan.degree("pp") > 1 and plan.schedule not in _MEASURED_SCHEDULES:
+        yield f"No fitted run used the {plan.schedule} schedule."
+    if job.precision == "fp32":
+        yield "No fitted run was in fp32."
+    if job.precision == "fp8":
+        yield "fp8 rests on 14 runs, all on H100, and its memory is priced as bf16's."
