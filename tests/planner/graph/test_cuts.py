@@ -1,3 +1,6 @@
+import os
+import random
+
 import numpy as np
 import pytest
 
@@ -82,6 +85,24 @@ def test_a_cut_in_a_block_with_a_shared_weight_and_two_carries():
     plan = cut("shared", "layers.1.add@layers.2.matmul, layers.1.add_1, norm@layers.2.add@layers.3.add")
     assert plan.program.holders == {"weight": [0, 1]}
     check_trains_like_the_uncut_model("shared", plan)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PLAN_MODEL_SEEDS", 16))))
+def test_a_graph_can_be_cut_after_any_of_its_ops(seed):
+    rng, model = random.Random(seed), list(MODELS)[seed % len(MODELS)]
+    graph = MODELS[model]()
+    ops = [(node, layer) for layer in graph.layers for node in layer.block.nodes]
+    made = {graph.resolve(t, layer): at for at, (node, layer) in enumerate(ops) for t in node.outputs}
+    edges = [
+        (made[name], at, f"{name}@{graph.resolve(node.outputs[0], layer)}")
+        for at, (node, layer) in enumerate(ops)
+        for name in (graph.resolve(tensor, layer) for tensor in node.inputs)
+        if name in made
+    ]
+    places = sorted(rng.sample(range(1, len(ops)), rng.choice([1, 2])))
+    cuts = [[edge for start, end, edge in edges if start < place <= end] for place in places]
+    plan = cut(model, *cuts, **{"seq_len": 4} if "seq" in graph.sizes else {}, recompute=rng.choice(["none", "full"]))
+    check_trains_like_the_uncut_model(model, plan)
 
 
 @pytest.mark.parametrize(

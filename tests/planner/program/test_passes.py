@@ -188,6 +188,16 @@ def test_recompute():
     assert saved(full) == {"input", "weight"} < saved(selective) and saved(selective) != saved(none)
 
 
+def test_a_trimmed_recompute_stops_at_the_last_value_that_a_gradient_reads():
+    whole, trimmed = (layer(planned(*more, recompute="full")) for more in ([], ["trim_recompute"]))
+    again = [[name(task) for task in block.tasks(Phase.BACKWARD) if task.recomputed] for block in (whole, trimmed)]
+    assert again[0] == [*again[1], "matmul", "add"]
+
+
+def test_fused_norms_cost_less():
+    assert planned("fuse_norms").estimate.step_time_s < planned().estimate.step_time_s
+
+
 def test_recompute_of_some_layers_only():
     segments = planned(recompute="full", recompute_layers=5).program.chunks[0].segments
     redone = [(s.repeats, any(task.recomputed for task in s.program.tasks(Phase.BACKWARD))) for s in segments]
