@@ -22,6 +22,8 @@ from planner.runtime.ring import Ring
 from planner.runtime.tapes import Tape
 from spmd_rules.layout import Layout
 
+_NOTHING = torch.empty(0)  # stands for a value that is not there yet, or that no task will read
+
 
 @dataclass
 class Frame:
@@ -62,6 +64,20 @@ def _taping(block: BlockProgram, graph: Graph) -> _Taping:
     return _Taping(records, set(last.values()))
 
 
+@lru_cache(maxsize=1024)
+def _fetching(block: BlockProgram, phase: Phase) -> tuple[list[Task], set[Value]]:
+    """The tasks that only move weights, and those of their results that merely lead to others, as a cast does."""
+    tasks, fetched, needed = [], set[Value](), set(block.liveness.live_after[phase])
+    for task in block.tasks(phase):
+        moves = all(leaf.kind in ("cast", "reshard") for leaf in task.leaves())
+        if moves and all(v.kind is Kind.PARAMETER and (v.slot or v in fetched) for v in task.inputs):
+            tasks.append(task)
+            fetched.update(task.outputs)
+        else:
+            needed.update(task.inputs)
+    return tasks, fetched - needed
+
+
 def _operands_read(call: Call) -> list[int]:
     assert call.gradient
     return [*call.gradient.reads_inputs, *(len(call.node.inputs) + at for at in call.gradient.reads_outputs)]
@@ -94,7 +110,7 @@ class Interpreter:
             "seed": lambda task, inputs, frame: [self.zeros(task.outputs[0], frame) + program.loss_weight],
             "zeros": lambda task, inputs, frame: [self.zeros(task.outputs[0], frame)],
             "add": lambda task, inputs, frame: [ready(inputs[0]) + ready(inputs[1])],
-            "accumulate": lambda task, inputs, frame: [once_ready(lambda x, total: total.add_(x), *inputs)],
+            "accumulate": self._accumulate,
         }
 
     def name(self, value: Value, layer: Layer | None) -> str:
@@ -127,19 +143,11 @@ class Interpreter:
 
     def prefetch(self, frame: Frame, phase: Phase) -> None:
         """Start to gather the weights of a block whose turn is next."""
+        tasks, spent = _fetching(frame.visit.program, phase)
         fetched: dict[Value, Local] = {}
-        for task in frame.visit.program.tasks(phase) if self._overlaps else ():
-            moves = all(leaf.kind in ("cast", "reshard") for leaf in task.leaves())
-            if moves and all(v.kind is Kind.PARAMETER and (v.slot or v in fetched) for v in task.inputs):
-                frame.early[task] = self._results(task, frame, fetched)
-                fetched |= frame.early[task]
-        needed = {
-            value for task in frame.visit.program.tasks(phase) if task not in frame.early for value in task.inputs
-        }
-        for results in frame.early.values():
-            # What only led to another early result, such as a cast before a gather, is not held while waiting.
-            spent = results.keys() - needed - frame.visit.program.liveness.live_after[phase]
-            results.update(dict.fromkeys(spent, torch.empty(0)))
+        for task in tasks if self._overlaps else ():
+            fetched |= (results := self._results(task, frame, fetched))
+            frame.early[task] = {value: _NOTHING if value in spent else local for value, local in results.items()}
 
     def unsettled(self) -> list[Pending]:
         """Take over the gradients whose reductions have started. Until they are waited for, they hold buffers."""
@@ -155,13 +163,26 @@ class Interpreter:
             self._unsettled.append(local)
 
     def _results(self, task: Task, frame: Frame, values: Mapping[Value, Local]) -> dict[Value, Local]:
-        known = {v: self.state[self.name(v, frame.visit.layer), v.slot] if v.slot else values[v] for v in task.inputs}
+        known = {value: self._slot(value, frame) if value.slot else values[value] for value in task.inputs}
         if task.parts and task.parts[0].is_collective:
             moved = self._reshard(task.parts, [known[part.inputs[0]] for part in task.parts], frame)
             return {part.outputs[0]: local for part, local in zip(task.parts, moved)}
         for leaf in task.leaves():
             known.update(zip(leaf.outputs, self._handlers[leaf.kind](leaf, [known[v] for v in leaf.inputs], frame)))
         return {value: known[value] for value in task.outputs}
+
+    def _slot(self, value: Value, frame: Frame) -> Local:
+        """An accumulator is made by the first task that adds to it. A task that reads it takes it out."""
+        key = self.name(value, frame.visit.layer), value.slot
+        return self.state.pop(key, _NOTHING) if value.slot == "accumulator" else self.state[key]
+
+    def _accumulate(self, task: Task, inputs: list[Local], frame: Frame) -> list[Local]:
+        def add(x: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+            if total is _NOTHING:
+                return x.to(self.dtypes[task.outputs[0].dtype], copy=True, memory_format=torch.contiguous_format)
+            return total.add_(x)
+
+        return [once_ready(add, *inputs)]
 
     def _load(self, task: Task, inputs: list[Local], frame: Frame) -> list[Local]:
         (value,), rank = task.outputs, self.rank
@@ -203,7 +224,7 @@ class Interpreter:
             outputs = frame.tapes[call.node].record(self._kernel(task, operands, frame), operands, *record)
         else:
             outputs = list(self._kernel(task, operands, frame)(*operands))
-        residuals = [torch.empty(0)] * (len(task.outputs) - len(outputs))  # the tape has its own
+        residuals = [_NOTHING] * (len(task.outputs) - len(outputs))  # the tape has its own
         return [y.to(self.rank.device) for y in outputs] + residuals
 
     def _kernel(

@@ -94,8 +94,8 @@ class ParallelModule(nn.Module):
         self._stage = Stage(plan.program, rank, dtypes)
         self._stage.interpreter.moment.seed = seed
         self._storages: dict[str, Storage] = {}
-        trained = {name for name, *_ in self._stage.slots("accumulator")}
-        for name, value, _ in self._stage.slots("stored"):
+        trained = {name for name, _ in self._stage.slots("accumulator")}
+        for name, value in self._stage.slots("stored"):
             storage = self._storages[name] = Storage(value, rank)
             whole = weights.get(name)
             piece = storage.seeded(name, seed) if whole is None or whole.is_meta else storage.cut_from(whole)

@@ -35,7 +35,10 @@ class Stage:
         self._ties = {
             stages: rank.group_of_stages(stages) for stages in sorted({*map(tuple, program.holders.values())})
         }
-        self._constants = {program.graph.tensors[name]: torch.tensor(x) for name, x in program.graph.constants.items()}
+        constants = ((program.graph.tensors[name], x) for name, x in program.graph.constants.items())
+        self._constants = {
+            tensor: torch.tensor(x).to(rank.device, dtypes[program.geometry.dtype(tensor)]) for tensor, x in constants
+        }
         self._last_phase = WEIGHT if SCHEDULES[program.schedule].splits_backward else BACKWARD
         self._flights: dict[tuple[int, int], _Flight] = {}
         self._reducing: list[Pending] = []
@@ -44,10 +47,10 @@ class Stage:
     def visits(self) -> Iterator[Visit]:
         return (visit for chunk in self.program.stage_chunks(self.rank.stage) for visit in chunk.visits)
 
-    def slots(self, slot: str) -> Iterator[tuple[str, Value, Visit]]:
+    def slots(self, slot: str) -> Iterator[tuple[str, Value]]:
         for visit in self.visits():
             values = (value for value in visit.program.state if value.slot == slot)
-            yield from ((self.interpreter.name(value, visit.layer), value, visit) for value in values)
+            yield from ((self.interpreter.name(value, visit.layer), value) for value in values)
 
     @torch.no_grad()
     def run(
@@ -59,8 +62,6 @@ class Stage:
         interpreter.state = {(name, "stored"): weight for name, weight in weights.items()}
         self._loss = torch.zeros((), dtype=interpreter.dtypes["fp32"], device=rank.device)
         try:
-            for name, value, visit in self.slots("accumulator") if differentiates else ():
-                interpreter.state[name, value.slot] = interpreter.zeros(value, Frame(visit))
             for visit in self.visits():
                 interpreter.run(Frame(visit), Phase.REFRESH)
             for action in self.program.table[rank.stage]:
@@ -175,8 +176,7 @@ class Stage:
 
     def _gradients(self) -> dict[str, torch.Tensor]:
         state = self.interpreter.state
-        gradients = {name: state[name, slot] for slot in ("accumulator", "gradient") for name, *_ in self.slots(slot)}
-        reduced = {name: ready(gradient) for name, gradient in gradients.items()}
+        reduced = {name: ready(x) for (name, slot), x in state.items() if slot in ("accumulator", "gradient")}
         for name, stages in self.program.holders.items():
             if self.rank.stage in stages:
                 reduced[name] = reduced[name].contiguous()

@@ -3,9 +3,10 @@
 import random
 from functools import cache
 
-from planner import GraphBuilder, estimate, plan
+from planner import GraphBuilder, estimate, load_model, plan
 from planner.models import Experts, build_decoder, gpt_like, llama_like
 from tests.planner import random_plans
+from tests.planner.models.test_families import tiny
 
 
 def llama(layers=2, **more):
@@ -56,7 +57,7 @@ RANDOM_MODELS = random_plans.MODELS | {model.__name__: cache(model) for model in
 
 @cache
 def plan_of(key):
-    """A name, or a model's name and a seed."""
+    """A name, a Hugging Face family, or a model's name and a seed."""
     if key == "searched":
         return plan(
             random_plans.convolutional(), "1x2xH100", global_batch=4, tp=2, pins={"conv1.weight": "[-, tp, -, -]"}
@@ -64,4 +65,8 @@ def plan_of(key):
     if isinstance(key, str):
         model, ranks, layout = NAMED[key]
         return estimate(model(), f"1x{ranks}xH100", **{"global_batch": 2, "seq_len": 8} | layout)
+    if key[0] == "family":
+        graph = load_model(tiny(key[1]))
+        experts = {"ep": 2} if any(node.op == "dispatch" for node in graph.nodes) else {}
+        return estimate(graph, "1x2xH100", global_batch=1, seq_len=12, cp=2, context_style="ring", **experts)
     return random_plans.random_plan(random.Random(key[1]), RANDOM_MODELS[key[0]]())

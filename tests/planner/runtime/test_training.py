@@ -12,6 +12,7 @@ import torch
 
 from planner.runtime.launch import launch
 from planner.validation.comparison import TOLERANCE
+from tests.planner.models.test_families import TINY
 from tests.planner.runtime.cases import NAMED, RANDOM_MODELS, plan_of
 from tests.planner.runtime.traffic import LOSS, priced, train
 
@@ -109,3 +110,11 @@ def test_a_plan_with_every_decision_drawn_at_random(model):
 @pytest.mark.parametrize("first_seed", [100, 200, 300])
 def test_more_and_larger_random_plans(model, first_seed):
     check_random_plan(model, first_seed, most_ranks=8, most_micro_batches=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TINY)
+def test_every_family_round_a_ring(family):
+    keys = tuple(("family", name) for name in TINY)
+    worst = outcomes(keys)["family", family][0][0]
+    assert worst.error < TOLERANCE, worst.where

@@ -86,7 +86,7 @@ def with_dropout(paths, state, batch):
     for path in paths:
         model = parallelize(holder(state), Plan.load(path))
         losses, gradients = [float(model.forward_backward(*batch))], gradients_of(model)
-        found.append((losses + [float(model.forward_backward(*batch))], gradients))
+        found.append(([*losses, float(model.forward_backward(*batch))], gradients))
     return found
 
 
