@@ -19,12 +19,11 @@ class NoRuleError(Exception):
 
 
 class Source(NamedTuple):
-    """A model as it is traced: the size of each named dimension, and that of the batch if the file leaves it open."""
+    """A model as it is traced, with a size for each named dimension."""
 
     model: onnx.ModelProto
     stored: StoredTensors
     symbols: Mapping[str, int]
-    free_batch: int | None
 
 
 class Call:
@@ -55,10 +54,7 @@ class Call:
         """The operand's elements, if they do not depend on the model's inputs."""
         operand = self.operands[at]
         if isinstance(operand, Value):
-            stored = self.source.stored
-            return (
-                stored.read(stored.given_names.get(operand.name, operand.name)) if operand.kind == "parameter" else None
-            )
+            return self.source.stored.read(operand.name) if operand.kind == "parameter" else None
         return operand
 
     def setting(self, name: str, default: Any = None, at: int | None = None) -> Any:

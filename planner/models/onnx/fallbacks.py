@@ -66,9 +66,11 @@ def without_rule(call: Call, count: int) -> Sequence[Value]:
         results.append(found[0] if name else ([], "float"))
     operands = [operand for operand in call.read.values() if operand is not None and 0 not in operand.shape]
     inputs = [x if isinstance(x, Value) else call.capture.constant(x) for x in operands]
-    by_sample = call.op_type in _BY_SAMPLE and results[0][0][:1] == list(inputs[0].shape[:1])
-    batched = [at for at, x in enumerate(inputs) if x.kind != "parameter" and x.shape[:1] == (call.source.free_batch,)]
-    traits = {"rowwise": [0] * by_sample, "batched": batched, "flops": _flops(call)}
+    batch = call.capture.inputs[0].shape[0]
+    batched = [at for at, x in enumerate(inputs) if x.kind in ("input", "activation") and x.shape[:1] == (batch,)]
+    # In a model that takes one sample at a time, no op can mix samples.
+    by_sample = (batch == 1 or call.op_type in _BY_SAMPLE) and all(shape[:1] == [batch] for shape, _ in results)
+    traits = {"rowwise": batched * by_sample, "batched": batched, "flops": _flops(call)}
     return call.capture.opaque(call.op_type, inputs, results, (), **traits)
 
 

@@ -96,19 +96,16 @@ def _graph(
     loss: str,
 ) -> Graph:
     symbols = {dim: size for key in shapes for dim, size in zip(declared[key], shapes[key]) if isinstance(dim, str)}
-    batch = next(iter(declared.values()))[0]
-    source = Source(model, stored, symbols, symbols[batch] if isinstance(batch, str) else None)
     capture = Capture()
     inputs = {
         value.name: capture.input(value.name, shapes[value.name], dtype_name(value.type.tensor_type.elem_type))
         for value in model.graph.input
         if value.name in shapes
     }
-    outputs = walk(source, capture, inputs)
+    outputs = walk(Source(model, stored, symbols), capture, inputs)
     if outputs[0].dtype != "float":
         raise InputError(f"the loss is taken on the first output, but {quoted(outputs[0].name)} does not hold floats.")
-    aliases = {given: ours for ours, given in stored.given_names.items()}
-    return to_graph(capture, outputs, name, loss, aliases=aliases)
+    return to_graph(capture, outputs, name, loss, rename=True)
 
 
 def _declared_inputs(model: onnx.ModelProto) -> dict[str, Declared]:

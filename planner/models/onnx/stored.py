@@ -1,7 +1,5 @@
 """The tensors that an ONNX file stores, and which of them are weights. The format does not say."""
 
-import re
-from itertools import permutations
 from math import prod
 from typing import Any
 
@@ -21,7 +19,6 @@ _WEIGHT_OPERANDS = {
     "InstanceNormalization": (1, 2),
     "LayerNormalization": (1, 2),
 }
-_ANONYMOUS = re.compile(r"(onnx::\w+_|val_)?\d+")
 _MASKING = -1e4  # what the mildest attention masks add to a score
 
 
@@ -71,8 +68,6 @@ class StoredTensors:
             if name in convolved or not self._was_computed(name)
         ]
 
-        self.given_names = _telling_names(graph, set(self.parameters))
-
     def read(self, name: str) -> Array:
         tensor: Any = onnx.TensorProto()
         tensor.CopyFrom(self.tensors[name])
@@ -88,27 +83,3 @@ class StoredTensors:
         array = self.read(name)
         alike = array.ndim > 2 and len(array) > 1 and (array == array[0]).all()
         return bool(alike or array.min(initial=0) <= _MASKING)
-
-
-def _telling_names(graph: onnx.GraphProto, parameters: set[str]) -> dict[str, str]:
-    """Exporters lose the name of a weight that they transpose or fold, and without names layers cannot be folded.
-
-    Such a weight is named after the module that reads it, as its bias or its node tells: new name -> given name.
-    """
-    biases = {
-        other: name for node in graph.node if node.op_type == "Add" for name, other in permutations(node.input, 2)
-    }
-    taken = {name for node in graph.node for name in (*node.input, *node.output)}
-    renamed: dict[str, str] = {}
-    for node in graph.node:
-        scopes = next((entry.value for entry in node.metadata_props if entry.key.endswith(".name_scopes")), "")
-        modules = re.findall(r"'([^']*)'", scopes)[-2:-1] or [node.name.rpartition("/")[0].strip("/").replace("/", ".")]
-        bias = biases.get(node.output[0], "") if node.output else ""
-        module = bias.removesuffix(".bias") if bias.endswith(".bias") else modules[0]
-        for at, given in enumerate(node.input):
-            name = f"{module}.{'bias' if at == 2 else 'matrix'}"
-            if module and given in parameters and _ANONYMOUS.fullmatch(given) and name not in taken:
-                renamed[name] = given
-                taken.add(name)
-                parameters = parameters - {given}
-    return renamed

@@ -22,8 +22,7 @@ Scope = dict[str, Operand]
 def walk(source: Source, capture: Capture, inputs: Mapping[str, Value]) -> list[Value]:
     """Record the model's ops, and return its outputs."""
     graph, stored = source.model.graph, source.stored
-    ours = {given: name for name, given in stored.given_names.items()}
-    scope: Scope = {name: capture.parameter(ours.get(name, name), stored.shapes[name]) for name in stored.parameters}
+    scope: Scope = {name: capture.parameter(name, stored.shapes[name]) for name in stored.parameters}
     scope |= {name: stored.read(name) for name in stored.tensors if name not in scope} | dict(inputs)
     nodes = [node for node in graph.node if not scope.keys() >= set(node.output)]
     outputs = _Walk(source, capture).run(nodes, scope, [value.name for value in graph.output], opset_of(source.model))

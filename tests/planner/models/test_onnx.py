@@ -99,7 +99,7 @@ def layers(count):
 def test_symbolic_dimensions_follow_the_job_and_layers_are_folded(tmp_path):
     sharded = check(saved(tmp_path, **layers(4)), [floats(6, 5, 8)], seq_len=5, tp=2)
     assert [len(labels) for block, labels in sharded.graph.blocks if block.role == "layer"] == [4]
-    assert {"val_70", "layers.0.fc.matrix"} <= set(Trainer(sharded, SGD(lr=0.1)).weights())
+    assert set(layers(4)["weights"]) <= set(Trainer(sharded, SGD(lr=0.1)).weights())
     assert validate(plan(sharded.graph, "1x2xH100", global_batch=4, seq_len=5)).passed
 
 
@@ -158,11 +158,11 @@ def test_an_op_matches_onnxruntime(opset, nodes, tmp_path):
 UNKNOWN = "net (float[n, 6] x) => (float[n, 6] y) %s { a = MatMul(x, w) b = own.Strange(a, x) y = MatMul(b, w) }"
 
 
-def test_an_unknown_op_is_planned_with_one_warning_and_not_called_validated(tmp_path):
+@pytest.mark.parametrize("batch", ["n", "1", "4"])
+def test_an_unknown_op_is_planned_with_one_warning_and_not_called_validated(batch, tmp_path):
+    text = (UNKNOWN % "<float[n, 6] b>").replace("[n,", f"[{batch},")
     with pytest.warns(InputWarning, match="own.Strange") as caught:
-        planned = estimate(
-            saved(tmp_path, UNKNOWN % "<float[n, 6] b>", weights={"w": (6, 6)}), "1x2xH100", global_batch=8
-        )
+        planned = estimate(saved(tmp_path, text, weights={"w": (6, 6)}), "1x2xH100", global_batch=8)
     assert len(caught) == 1
     assert validate(planned).passed is None
 
