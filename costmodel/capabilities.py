@@ -22,6 +22,7 @@ class Capabilities:
 
     zero_stages: tuple[int, ...] = (0, 1, 2, 3)
     pipelined_zero_stages: tuple[int, ...] = (0, 1, 2, 3)
+    pipeline_lowers_zero: bool = False  # a pipeline takes the settings of ZeRO-2 and 3, but runs them as ZeRO-1
     hybrid_zero: bool = True  # shards within groups of data devices, and replicates across them
 
     schedules: tuple[str, ...] = ("gpipe", "1f1b", "interleaved", "zero-bubble")
@@ -52,7 +53,8 @@ CAPABILITIES = {
         sequence_parallel=(True,),
         uneven_pieces=False,
         context_styles=("all-gather",),  # its training loop never passes context_parallel_rotate_method on
-        zero_stages=(0, 2, 3),
+        pipelined_zero_stages=(0, 1),
+        pipeline_lowers_zero=True,  # FSDP keeps whole weights and gradients until the pipeline's step ends
         per_stage_settings=False,
         partial_recompute=False,
     ),

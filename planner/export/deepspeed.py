@@ -28,6 +28,7 @@ def deepspeed_setup(plan: Plan, path: Path) -> Setup:
     if zero and job.optimizer == "sgd":
         config["zero_allow_untested_optimizer"] = True
     if _uses_auto_tp(plan):
+        del config["train_batch_size"]  # it is checked before the tp groups exist, as if every device were a replica
         config["tensor_parallel"] = {
             "autotp_size": plan.degree("tp"),
             "vocab_parallel_lm_head": True,
@@ -72,6 +73,8 @@ def _notes(plan: Plan) -> list[str]:
         f"AutoTP does not apply here. The model must bring its own layers, split {tp} ways, and pass their mpu to "
         "deepspeed.initialize unless it is a PipelineModule, as Megatron-DeepSpeed does.": tp > 1
         and not _uses_auto_tp(plan),
+        f"Under AutoTP, DeepSpeed reports a train_batch_size {tp} times too large. A step takes "
+        f"{plan.job.global_batch} samples.": _uses_auto_tp(plan),
         "Give the devices of one tp group the same samples.": tp > 1,
         "The prediction assumes fused norms and activations, as in Megatron-DeepSpeed. The config cannot turn them "
         "on.": "fuse_elementwise" in settings_of(plan).passes,

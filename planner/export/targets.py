@@ -38,9 +38,13 @@ def _to_trainer(engine: str, release: str, set_up: Callable[[Plan, Path], Setup]
     if path.is_dir():
         raise InputError(f"{path}: this is a folder. Name the file to write.")
     as_run = replace(plan, job=replace(plan.job, engine=engine))
+    if lowered := as_run.engine.pipeline_lowers_zero and plan.degree("pp") > 1 and plan.layout.zero > 1:
+        as_run = replace(as_run, chunks=tuple(chunk._replace(zero=min(chunk.zero, 1)) for chunk in plan.chunks))
     if fault := engine_fault(as_run):
         raise InputError(f"{fault}. {_remedy(as_run)}")
     files, launch, notes = set_up(as_run, path)
+    if lowered:
+        notes.append("In a pipeline, FSDP keeps whole weights and gradients until the step ends. That is ZeRO-1.")
     if plan.job.engine != engine:
         notes.append(
             f"The plan was made for the engine {plan.job.engine}. For {engine}, the prediction is "

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -207,12 +206,6 @@ def _notes(plan: Plan, scaling: Scaling) -> list[str]:
         notes.append(
             "Its selective recompute is not the plan's: it keeps attention and every second matmul, and runs the "
             "rest again. Expect less memory and more time than predicted."
-        )
-    if plan.degree("pp") > 1 and plan.degree("zero") > 1:
-        whole = replace(plan, chunks=tuple(chunk._replace(zero=1) for chunk in plan.chunks)).estimate
-        notes.append(
-            "In a pipeline FSDP keeps whole weights and gradients until the step ends. Priced like that, as ZeRO-1, "
-            f"the plan needs {whole.peak_memory_gib:.1f} GiB a device and {'fits' if whole.fits else 'does NOT fit'}."
         )
     if scaling.kind == "yarn" and (plan.job.seq_len or 0) <= scaling.original_max_position_embeddings:
         notes.append(f"It applies YaRN only to sequences above {scaling.original_max_position_embeddings} tokens.")

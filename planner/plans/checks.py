@@ -125,9 +125,10 @@ def pipeline_fault(graph: Graph, job: Job, pp: int, schedule: str, micro_batches
 @lru_cache(maxsize=4096)
 def storage_fault(graph: Graph, job: Job, mesh: Mesh, zero: int) -> str | None:
     engine, hybrid = ENGINES[job.engine], len(mesh.axes("zero")) < len(mesh.axes("dp") + mesh.axes("cp"))
+    hint = ", where FSDP amounts to zero 1" * engine.pipeline_lowers_zero
     faults: Faults = {
         f"ZeRO-{zero}": zero not in engine.zero_stages,
-        f"ZeRO-{zero} with a pipeline": mesh.axes("pp") and zero not in engine.pipelined_zero_stages,
+        f"ZeRO-{zero} with a pipeline{hint}": mesh.axes("pp") and zero not in engine.pipelined_zero_stages,
         "ZeRO within a zero_group": zero and hybrid and not engine.hybrid_zero,
     }
     return _first(job, faults | _limits(graph, job).storage(mesh, zero))

@@ -161,9 +161,10 @@ class Torchtitan(_Trainer):
     def storage(self, mesh: Mesh, zero: int) -> Faults:
         dp, cp, tp, pp, ep, group = (mesh.size(mesh.axes(role)) for role in ("dp", "cp", "tp", "pp", "ep", "zero"))
         return {
-            "ZeRO-0 beside tp, pp, cp or ep (they take zero 2 or 3)": not zero
+            "ZeRO-0 beside tp, pp, cp or ep (they need FSDP: zero 1 with pp, else 2 or 3)": not zero
             and dp * cp > 1
             and tp * pp * cp * ep > 1,
+            "ZeRO-1 without a pipeline": zero == 1 and pp == 1,
             # Its mixed precision is FSDP's. Without that it would train in fp32, and only warn.
             f"tp or pp in {self.job.precision} without dp or cp to shard over": (group == 1 or not zero)
             and tp * pp > 1

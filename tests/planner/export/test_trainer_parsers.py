@@ -3,7 +3,7 @@
 import importlib
 import sys
 from contextlib import contextmanager
-from functools import partial
+from itertools import product
 
 import pytest
 
@@ -12,7 +12,7 @@ from planner.export.targets import export_plan
 from planner.plans.checks import recomputed_layers
 from planner.plans.decoder_traits import decoder_of
 from planner.program.schedules import SCHEDULES
-from tests.planner.export.trainer_plans import CONFIGS, accepted_plans, cut_at, launched, tiny
+from tests.planner.export.trainer_plans import CONFIGS, accepted_plans, cut_at, launched, model, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -53,6 +53,28 @@ def exported_words(plan, target, path):
     return torchrun.training_script_args, environment
 
 
+@contextmanager
+def megatron_world(args):
+    from megatron.core import parallel_state
+
+    with world_of(args.world_size):
+        parallel_state.initialize_model_parallel(
+            args.tensor_model_parallel_size,
+            args.pipeline_model_parallel_size,
+            args.virtual_pipeline_model_parallel_size,
+            context_parallel_size=args.context_parallel_size,
+            expert_model_parallel_size=args.expert_model_parallel_size,
+            expert_tensor_parallel_size=args.expert_tensor_parallel_size,
+            num_distributed_optimizer_instances=args.num_distributed_optimizer_instances,
+            create_gloo_process_groups=False,
+        )
+        try:
+            yield parallel_state
+        finally:
+            parallel_state.set_pipeline_model_parallel_rank(None)
+            parallel_state.destroy_model_parallel()
+
+
 @pytest.fixture
 def megatron(monkeypatch, tmp_path):
     """Megatron's arguments and config for a plan, with stand-ins for the GPU and Transformer Engine."""
@@ -84,52 +106,35 @@ def megatron(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_megatron_reads_the_layout_of_the_plan(kind, megatron):
-    from megatron.core import parallel_state
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
+    from torch.distributed import get_process_group_ranks
 
     hybrid = tiny(kind, engine="megatron", precision="fp8", zero=1, zero_group=4)
     for plan in [*accepted_plans("megatron", kind, 15), *pipelines(kind, engine="megatron"), hybrid]:
         args, config = megatron(plan)
         layout, virtual = plan.layout, config.virtual_pipeline_model_parallel_size
         assert (args.data_parallel_size, args.sequence_parallel) == (layout.dp, layout.sequence_parallel)
-        uneven = config.pipeline_model_parallel_layout
-        built = [
-            (uneven.get_num_layers_to_build if uneven else partial(get_num_layers_to_build, config))(
-                vp_stage=lap if virtual else None, pp_rank=stage
-            )
-            for lap in range(virtual or 1)
-            for stage in range(layout.pp)
-        ]
-        assert built == [layers for _, layers in recomputed_layers(plan)]
-        with world_of(plan.cluster.devices):
-            parallel_state.initialize_model_parallel(
-                args.tensor_model_parallel_size,
-                args.pipeline_model_parallel_size,
-                virtual,
-                context_parallel_size=args.context_parallel_size,
-                expert_model_parallel_size=args.expert_model_parallel_size,
-                expert_tensor_parallel_size=args.expert_tensor_parallel_size,
-                num_distributed_optimizer_instances=args.num_distributed_optimizer_instances,
-                create_gloo_process_groups=False,
-            )
+        with megatron_world(args) as state:
+            built = []
+            for lap, stage in product(range(virtual) if virtual else [None], range(layout.pp)):
+                state.set_pipeline_model_parallel_rank(stage)
+                built.append(get_num_layers_to_build(config, lap))
+            assert built == [layers for _, layers in recomputed_layers(plan)]
             groups = {
-                "tp": parallel_state.get_tensor_model_parallel_group(),
-                "cp": parallel_state.get_context_parallel_group(),
-                "pp": parallel_state.get_pipeline_model_parallel_group(),
-                "ep": parallel_state.get_expert_model_parallel_group(),
-                "etp": parallel_state.get_expert_tensor_parallel_group(),
+                "tp": state.get_tensor_model_parallel_group(),
+                "cp": state.get_context_parallel_group(),
+                "pp": state.get_pipeline_model_parallel_group(),
+                "ep": state.get_expert_model_parallel_group(),
+                "etp": state.get_expert_tensor_parallel_group(),
+                **({"zero": state.get_data_parallel_group(True, True)} if layout.zero else {}),
             }
-            if layout.zero:
-                groups["zero"] = parallel_state.get_data_parallel_group(True, True)
-            ranks = {role: parallel_state.torch.distributed.get_process_group_ranks(g) for role, g in groups.items()}
-            parallel_state.destroy_model_parallel()
-        assert ranks == {role: peers_of_rank_0(plan, role) for role in groups}
+            for role, group in groups.items():
+                assert get_process_group_ranks(group) == peers_of_rank_0(plan, role)
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_megatron_builds_the_planned_model(kind, megatron, monkeypatch):
     import torch
-    from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 
@@ -140,8 +145,10 @@ def test_megatron_builds_the_planned_model(kind, megatron, monkeypatch):
     config.gradient_accumulation_fusion = config.persist_layer_norm = False
     config.moe_grouped_gemm = config.moe_permute_fusion = False
     monkeypatch.setattr("torch.cuda.current_device", lambda: "cpu")
-    with world_of(1):
-        parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
+    monkeypatch.setattr("torch.cuda.Stream", object)
+    monkeypatch.setattr("megatron.core.models.backends.DotProductAttention", torch.nn.Identity)
+    monkeypatch.setattr("megatron.core.transformer.multi_latent_attention.TELinear", torch.nn.Identity)
+    with megatron_world(args):
         built = GPTModel(
             config,
             get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=args.normalization),
@@ -153,7 +160,6 @@ def test_megatron_builds_the_planned_model(kind, megatron, monkeypatch):
             rotary_base=args.rotary_base,
             rope_scaling=args.use_rope_scaling,
         )
-        parallel_state.destroy_model_parallel()
     assert sum(weight.numel() for weight in built.parameters()) == plan.graph.parameter_count()
     spec = decoder_of(plan.graph)
     if spec.latent:
@@ -165,6 +171,18 @@ def test_megatron_builds_the_planned_model(kind, megatron, monkeypatch):
     if spec.rope:
         frequencies = torch.tensor(spec.rope.frequencies)
         assert turned[1].flatten()[: len(frequencies)].tolist() == pytest.approx(frequencies.tolist(), rel=1e-5)
+
+
+def test_megatron_reads_rarer_settings(megatron):
+    def config_of(graph):
+        return megatron(tiny(graph, engine="megatron"))[1]
+
+    assert config_of(model("deepseek", rope_scaling=None)).rope_type == "rope"
+    assert not config_of(model("gpt2", activation_function="gelu")).bias_activation_fusion
+    config = config_of(model("qwen2"))
+    assert (config.window_size, config.window_attn_skip_freq) == ((15, 0), [0, 0, 0, 1, 1, 1, 1, 1])
+    partial = model("llama", model_type="phi3", partial_rotary_factor=0.5, pad_token_id=0)
+    assert megatron(tiny(partial, engine="megatron"))[0].rotary_percent == 0.5
 
 
 @pytest.fixture
@@ -198,7 +216,7 @@ def test_torchtitan_builds_and_splits_the_planned_model(kind, torchtitan):
 
     plans = accepted_plans("torchtitan", kind, 8)
     if kind in ("llama", "deepseek"):
-        layout = {"engine": "torchtitan", "tp": 2, "sequence_parallel": True, "zero": 3}
+        layout = {"engine": "torchtitan", "tp": 2, "sequence_parallel": True, "zero": 1}
         plans += [
             *pipelines(kind, **layout),
             *(tiny(kind, pp=2, schedule=s, **layout) for s in ("gpipe", "zero-bubble")),
@@ -243,6 +261,11 @@ def test_torchtitan_has_the_planned_rotary_frequencies(kind, torchtitan):
     assert angles.tolist() == pytest.approx(decoder_of(plan.graph).rope.frequencies, rel=1e-5)
 
 
+def test_torchtitan_reads_fp8(torchtitan):
+    config, _, _ = torchtitan(tiny(engine="torchtitan", zero=3, precision="fp8"))
+    assert config.compile.enable and config.quantize.linear.float8.filter_fqns == ["output"]
+
+
 @pytest.mark.parametrize(("stages", "micro_batches"), [(2, 8), (4, 8), (4, 12), (4, 3)])
 def test_interleaved_zero_bubble_with_one_stage_a_rank_is_the_planned_schedule(stages, micro_batches):
     torch = pytest.importorskip("torch")
@@ -266,8 +289,10 @@ def test_deepspeed_reads_the_config(kind, monkeypatch, tmp_path):
     for plan in accepted_plans("deepspeed", kind, 20):
         (_, path), _ = exported_words(plan, "deepspeed", tmp_path / "deepspeed.json")
         layout = plan.layout
+        auto_tp = layout.tp > 1 and layout.pp == 1 and kind != "gpt2"
+        replicas = plan.cluster.devices if auto_tp else layout.dp  # as deepspeed.initialize counts them
         monkeypatch.setattr(parser.dist, "get_rank", lambda: 0)
-        monkeypatch.setattr(parser.dist, "get_world_size", lambda dp=layout.dp: dp)
+        monkeypatch.setattr(parser.dist, "get_world_size", lambda count=replicas: count)
         config = parser.DeepSpeedConfig(path)
         validate_autoep_config(
             config.expert_parallel_config, plan.cluster.devices, layout.pp, layout.tp, 1, zero_stage=layout.zero
@@ -276,6 +301,5 @@ def test_deepspeed_reads_the_config(kind, monkeypatch, tmp_path):
         assert config.bfloat16_config.enabled == (plan.job.precision == "bf16")
         assert config.float16_config.enabled == (plan.job.precision == "fp16")
         assert config.gradient_accumulation_steps == plan.micro_batches
-        auto_tp = layout.tp > 1 and layout.pp == 1 and kind != "gpt2"
         assert config.tensor_parallel_config.autotp_size == layout.tp * auto_tp
         assert config.pipeline["activation_checkpoint_interval"] == (layout.pp > 1 and layout.recompute == "full")

@@ -52,7 +52,7 @@ def test_megatron_gets_uneven_stages_and_partial_recompute(tmp_path):
 
 
 def test_torchtitan_gets_hybrid_sharding_and_uneven_stages(tmp_path):
-    plan = tiny(engine="torchtitan", pp=2, cp=2, zero=3, zero_group=4, micro_batch=2, recompute="full")
+    plan = tiny(engine="torchtitan", pp=2, cp=2, zero=1, zero_group=4, micro_batch=2, recompute="full")
     result = export_plan(cut_at(plan, 8), "torchtitan", tmp_path / "my job.toml")
     config = tomllib.loads(result.files[0].read_text())
     degrees = config["parallelism"]
@@ -63,13 +63,20 @@ def test_torchtitan_gets_hybrid_sharding_and_uneven_stages(tmp_path):
     assert result.files[1] == tmp_path / f"{config['experimental']['custom_import']}.py"
 
 
+def test_torchtitan_prices_fsdp_in_a_pipeline_as_zero_1(tmp_path):
+    notes = " ".join(export_plan(tiny(pp=2, zero=3), "torchtitan", tmp_path / "job.toml").notes)
+    as_run = tiny(engine="torchtitan", pp=2, zero=1).estimate
+    assert "That is ZeRO-1" in notes and f"{as_run.step_time_s:.3g} s a step" in notes
+
+
 def test_deepspeed_gets_its_config_and_the_user_what_only_code_can_set(tmp_path):
     result = export_plan(tiny(engine="deepspeed", tp=2, zero=3, recompute="full"), "deepspeed", tmp_path / "ds.json")
     config = json.loads(result.files[0].read_text())
-    assert (config["train_batch_size"], config["gradient_accumulation_steps"]) == (64, 8)
+    assert "train_batch_size" not in config and config["gradient_accumulation_steps"] == 8
     assert (config["zero_optimization"]["stage"], config["tensor_parallel"]["autotp_size"]) == (3, 2)
     assert "gradient_checkpointing_enable" in " ".join(result.notes)
     result = export_plan(tiny(engine="deepspeed", tp=2, pp=4), "deepspeed", tmp_path / "ds.json")
+    assert json.loads(result.files[0].read_text())["train_batch_size"] == 64
     assert "num_pp=4, num_mp=2, num_dp=2" in " ".join(result.notes)
 
 

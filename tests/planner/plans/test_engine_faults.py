@@ -29,12 +29,13 @@ REFUSED = [
     ("torchtitan", "llama", {"tp": 2, "zero": 3}, "tp without sequence_parallel"),
     ("torchtitan", "llama", {"tp": 8, "zero": 3, **SP}, "4 key/value heads on tp 8"),
     ("torchtitan", "llama", {"tp": 2, **SP}, "ZeRO-0 beside"),
-    ("torchtitan", "llama", {"tp": 4, "pp": 4, "zero": 3, **SP}, "without dp or cp"),
+    ("torchtitan", "llama", {"tp": 4, "pp": 4, "zero": 1, **SP}, "without dp or cp"),
     ("torchtitan", "llama", {"cp": 4, "zero": 3, "zero_group": 2, "context_style": "all-gather"}, "multiple of cp"),
-    ("torchtitan", "llama", {"pp": 4, "zero": 3, "micro_batch": 8}, "fewer micro-batches than stages"),
+    ("torchtitan", "llama", {"pp": 4, "zero": 1, "micro_batch": 8}, "fewer micro-batches than stages"),
+    ("torchtitan", "llama", {"zero": 1}, "ZeRO-1 without a pipeline"),
     ("torchtitan", "llama", {"precision": "fp16"}, "in fp16"),
     ("torchtitan", "llama", {"recompute": "full", "recompute_layers": 2}, "recompute of only some"),
-    ("torchtitan", "mixtral", {"pp": 2, "zero": 3}, "a pipeline of mixtral"),
+    ("torchtitan", "mixtral", {"pp": 2, "zero": 1}, "a pipeline of mixtral"),
     ("torchtitan", "mixtral", {"tp": 4, "ep": 2, "etp": 2, "zero": 3, **SP}, "etp other than"),
     ("deepspeed", "llama", {"tp": 2, **SP}, "tp with sequence_parallel"),
     ("deepspeed", "llama", {"pp": 2, "zero": 2}, "ZeRO-2 with a pipeline"),
@@ -69,6 +70,12 @@ def test_key_heads_and_tp_must_divide_one_way_or_the_other():
     assert engine_fault(tiny(engine="megatron", tp=8)) is None
     with pytest.raises(InputError, match="6 key/value heads on tp 4"):
         tiny(model("llama", hidden_size=96, num_attention_heads=12, num_key_value_heads=6), engine="megatron", tp=4)
+
+
+def test_trainers_cut_only_between_layers():
+    assert tiny(engine="megatron", cuts=["model.layers.4.output"]).layout.pp == 2
+    with pytest.raises(InputError, match="cuts inside a layer"):
+        tiny(engine="megatron", cuts=["model.layers.4.middle"])
 
 
 def test_only_deepspeed_takes_a_model_that_is_no_decoder():
