@@ -7,11 +7,11 @@ from cluster_specs.errors import InputError
 from cluster_specs.files import PathLike
 from planner.graph.cuts import cut_graph
 from planner.graph.ir import Graph
-from planner.job import Job, Request, at_seq_len, read_request, settle_job
+from planner.job import Job, Request, read_request, resized, settle_job
 from planner.models import load_model
 from planner.plans.checks import engine_fault
 from planner.plans.plan import Plan
-from planner.plans.standard import standard_plan
+from planner.plans.standard import check_engine, standard_plan
 
 
 def plan(model: Any, cluster: Any, *, job: PathLike | None = None, progress: Any = None, **options: Any) -> Plan:
@@ -27,6 +27,7 @@ def estimate(model: Any, cluster: Any, *, job: PathLike | None = None, **options
     graph, hardware, settled, request, bounds = _prepare(model, cluster, job, options)
     if request.pins:
         raise InputError("pins hold a search to given layouts, and estimate searches nothing. Use plan.")
+    check_engine(graph, settled)
     result = standard_plan(graph, hardware, settled, request, bounds)
     if fault := engine_fault(result):
         raise InputError(f"{fault}. Change the layout, or use the engine torch.")
@@ -37,6 +38,6 @@ def _prepare(
     model: Any, cluster: Any, job: PathLike | None, options: dict[str, Any]
 ) -> tuple[Graph, Cluster, Job, Request, tuple[int, ...]]:
     request, hardware, graph = read_request(job, options), load_cluster(cluster), load_model(model)
-    graph, request = at_seq_len(graph, request)
+    graph, request = resized(graph, request)
     graph, bounds = cut_graph(graph, request.cuts) if request.cuts else (graph, ())
     return graph, hardware, settle_job(graph, hardware, request), request, bounds

@@ -138,6 +138,12 @@ class Plan(Decisions):
         (best, *others), search = read_plan(path)
         return cls(*best, search, tuple(cls(*other) for other in others))
 
+    def _repr_html_(self) -> str:
+        from planner.report.figures import Report
+        from planner.report.page import notebook_card
+
+        return notebook_card(Report(self))
+
     def __repr__(self) -> str:
         return f"<plan for {self.graph.name} on {self.cluster.name}: {self.layout}>"
 

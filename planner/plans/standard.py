@@ -11,7 +11,7 @@ from planner.graph.analysis import can_cut_context, mixes_samples
 from planner.graph.ir import BATCH, SEQ, Graph
 from planner.job import Job, Request
 from planner.ops import OPS
-from planner.plans.checks import check_positions
+from planner.plans.checks import check_positions, job_fault
 from planner.plans.plan import Plan
 from planner.program.passes import enabled_passes
 from planner.program.schedules import schedule_fault
@@ -59,6 +59,11 @@ def standard_plan(graph: Graph, cluster: Cluster, job: Job, given: Request, boun
 def check_job(graph: Graph, job: Job) -> None:
     enabled_passes(ENGINES[job.engine].passes, dict(job.passes), job.precision)
     check_positions(graph, job.sizes(graph, job.global_batch))
+
+
+def check_engine(graph: Graph, job: Job) -> None:
+    if fault := job_fault(graph, job):
+        raise InputError(f"{fault}. Use the engine torch, or another.")
 
 
 def batch_fault(graph: Graph, job: Job, dp: int, micro_batch: int) -> str | None:

@@ -10,9 +10,10 @@ from cluster_specs.errors import InputError
 from planner.plans.checks import engine_fault
 from planner.plans.files import SearchRecord
 from planner.plans.plan import Plan
-from planner.plans.standard import check_job, standard_plan
+from planner.plans.standard import check_engine, check_job, standard_plan
+from planner.search.catalogue import Catalogue
 from planner.search.errors import NoPlanFitsError
-from planner.search.explorer import Explorer, Lead, Profiles
+from planner.search.explorer import Explorer, Lead
 from planner.search.refinement import Refiner, other_orders
 from planner.search.shardings import MAX_MODEL_AXES
 from planner.search.shortfall import explain_shortfall, refuse_if_empty
@@ -20,20 +21,21 @@ from planner.search.space import Family, Frame, Space
 
 DEFAULT_TOP = 5
 _SOLVES, _SOLVES_A_FRAME = 10, 3
+_EARLY_TRIES = 5
 _RUNNER_UP_WORK = 40  # layouts priced, or ten times as many bounds, only to fill the list of runners-up
 _WORTH_THE_TROUBLE = 0.001  # a plan that no flags describe must gain this much on the best standard layout
 _PROVED = 1e-4  # a smaller gap is rounding
 
-OBJECTIVE = "step time as a sum over ops, layers and stages"
+OBJECTIVE = "additive step time"
 
 
 class Search:
     def __init__(self, space: Space, progress: Callable[[str], None] | None = None) -> None:
-        self.space, self.progress, self.profiles = space, progress, Profiles(space)
+        self.space, self.progress, self.profiles = space, progress, Catalogue(space)
         self.started_s = time.monotonic()
         self.standard: list[Plan] = []
         self.custom: list[Plan] = []
-        self.priced, self.gap = 0, 0.0
+        self.priced, self.unproved_s = 0, inf
         self.solved = Counter[Frame]()
         self.stopped = False
         self.families = [family for family in space.families() if any(space.frames(family))]
@@ -67,14 +69,15 @@ class Search:
         return self.stopped
 
     def _leads(self, explorer: Explorer, below_s: Callable[[], float]) -> Iterator[Lead]:
-        dives = 0
+        early: set[Lead] = set()
         for lead in explorer.leads(lambda: 0.0 if self._out_of_time() else below_s()):
             if self.progress:
                 best = f", best {self._best_s():.3g} s a step" if self._best_s() < inf else ""
                 self.progress(f"{self.priced} layouts priced, {self.solved.total()} solved{best}")
             # An early plan, however poor, is something to return if the search is stopped.
-            if not lead and explorer is self.layouts and not self.standard and dives < 3 and (lead := explorer.dive()):
-                dives += 1
+            unsure = explorer is self.layouts and not self.standard and len(early) < _EARLY_TRIES
+            if not lead and unsure and explorer.latest and explorer.latest not in early:
+                early.add(lead := explorer.latest)
             if lead:
                 yield lead
 
@@ -137,13 +140,13 @@ class Search:
             if key not in seen and self.solved[frame] < _SOLVES_A_FRAME:
                 seen.add(key)
                 self.solved[frame] += 1
-                plan, gap = refiner.refine(lead)
-                self.gap = max(self.gap, gap)
-                if plan:
-                    self._consider(plan, self.custom)
+                if refined := refiner.refine(lead):
+                    self._consider(refined.plan, self.custom)
+                    if refined.gap > _PROVED:
+                        self.unproved_s = min(self.unproved_s, refined.plan.estimate.step_time_s * (1 - refined.gap))
 
     def _reorder(self) -> None:
-        if self.space.engine.per_op_layouts and self.space.cluster.nodes > 1 and self._best_s() < inf:
+        if self.space.engine.any_mesh_order and self.space.cluster.nodes > 1 and self._best_s() < inf:
             for plan in other_orders(self._winner()):
                 if not self._out_of_time():
                     self._consider(plan, self.custom)
@@ -186,14 +189,15 @@ class Search:
         if self.standard and self.standard[0] not in (best, *runners_up):
             runners_up = sorted([self.standard[0], *runners_up], key=lambda plan: plan.estimate.step_time_s)
         open_s = min(self.layouts.bound_s, self.promises.bound_s) if self.stopped else inf
-        gap = max(self.gap, 1 - open_s / best.estimate.step_time_s)
+        gap = 1 - min(open_s, self.unproved_s) / best.estimate.step_time_s
         meshes = len(
             {(frame.dp, frame.pp, *family[:4]) for family in self.families for frame in self.space.frames(family)}
         )
         freedoms = "per-op layouts, " * self.space.engine.per_op_layouts + "stages, ZeRO and recompute"
+        solves = self.solved.total()
         space = (
-            f"{'some' if self.stopped else 'all'} standard layouts on {meshes} mesh{'es' * (meshes > 1)}, and {freedoms} "
-            f"for the {self.solved.total()} most promising choices of mesh, micro-batch and schedule"
+            f"{'some' if self.stopped else 'all'} standard layouts on {meshes} mesh{'es' * (meshes > 1)}; {freedoms} "
+            f"on the most promising{f' {solves}' * (solves > 1)}"
         )
         status = "feasible" if self.stopped or gap > _PROVED else "optimal"
         record = SearchRecord(
@@ -208,6 +212,7 @@ def _mesh_of(plan: Plan) -> tuple[int, ...]:
 
 def search(space: Space, progress: Callable[[str], None] | None = None) -> Plan:
     check_job(space.graph, space.job)
+    check_engine(space.graph, space.job)
     attempt = Search(space, progress)
     if plan := attempt.run():
         return plan

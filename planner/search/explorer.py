@@ -7,18 +7,13 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-from cluster_specs.errors import InputError
-from planner.graph.ir import BATCH
-from planner.plans.checks import uneven_weight
-from planner.search import shardings
-from planner.search.bounds import Arithmetic, Outlook
-from planner.search.op_choices import Terms
-from planner.search.profiles import Profile, profile_of, sketch
-from planner.search.space import Family, Frame, Space
-from planner.sharding.sharding import Sharding
+import numpy as np
 
-# A larger micro-batch never takes longer for each sample, so a very large one bounds all of a family's.
-_LARGE_MICRO_BATCH = 1024
+from planner.program.schedules import SCHEDULES
+from planner.search.bounds import Outlook, Reckoning
+from planner.search.catalogue import Catalogue
+from planner.search.space import Family, Frame, Pipeline, Storage
+
 _SAFETY = 0.998  # for what the profiles round
 
 
@@ -27,53 +22,13 @@ class Lead(NamedTuple):
     outlook: Outlook
 
 
-class Profiles:
-    """Shared by the searches of one space. `faults` keeps the reasons why families were impossible."""
-
-    def __init__(self, space: Space) -> None:
-        self.space, self.arithmetic = space, Arithmetic(space)
-        self.faults: list[str] = []
-        self._profiles: dict[tuple[Family, int], Profile | None] = {}
-        self._shardings: dict[tuple[Family, int], Sharding | None] = {}
-        self.large = space.job.global_batch if BATCH in space.graph.fixed else _LARGE_MICRO_BATCH
-
-    def of(self, family: Family, micro_batch: int) -> Profile | None:
-        if (key := (family, micro_batch)) not in self._profiles:
-            self._profiles[key] = None
-            try:
-                if sharding := self._sharding(family._replace(recompute="none"), micro_batch):
-                    plan = sketch(self.space, self.space.smallest_mesh(family), micro_batch, sharding)
-                    self._profiles[key] = profile_of(plan, family.recompute, self.arithmetic.device)
-            except InputError as error:
-                self.faults.append(str(error))
-        return self._profiles[key]
-
-    def samples(self, family: Family, micro_batch: int) -> int:
-        """Those that a profile is for. A graph whose batch is fixed has it all on the smallest mesh."""
-        mesh = self.space.smallest_mesh(family)
-        return self.large // mesh.size(mesh.axes("dp")) if BATCH in self.space.graph.fixed else micro_batch
-
-    def _sharding(self, family: Family, micro_batch: int) -> Sharding | None:
-        space, mesh = self.space, self.space.smallest_mesh(family)
-        base = shardings.standard(space, family, mesh)
-        if not space.engine.uneven_pieces and uneven_weight(base):
-            raise InputError(f"{space.engine.name} cannot run heads or widths that do not divide by tp.")
-        if family.sharding != "searched":
-            return base if shardings.obeys_pins(space, base) else None
-        if (key := (family, micro_batch)) not in self._shardings:
-            steps = max(1, space.job.global_batch * family.tp * family.cp // (space.cluster.devices * micro_batch))
-            found = shardings.searched(space, base, mesh, micro_batch, self.arithmetic.device, Terms(steps))
-            self._shardings[key] = found[0][0] if found else None
-        return self._shardings[key]
-
-
 class Explorer:
     """Yields leads, best first. With `relaxed` they are promises for the solvers, and otherwise standard layouts.
 
-    `closest` has the frames that missed the memory limit by least.
+    `closest` has by how much each frame missed the memory limit, and `latest` is the lead that was found last.
     """
 
-    def __init__(self, profiles: Profiles, families: Iterable[Family], relaxed: bool = False) -> None:
+    def __init__(self, profiles: Catalogue, families: Iterable[Family], relaxed: bool = False) -> None:
         self.profiles, self.space, self.arithmetic, self.relaxed = (
             profiles,
             profiles.space,
@@ -82,6 +37,8 @@ class Explorer:
         )
         self.closest: dict[Frame, float] = {}
         self._busy_s: dict[tuple[object, ...], dict[tuple[int, ...], float]] = {}
+        self.latest: Lead | None = None
+        self._exact: dict[tuple[Frame, Storage, bool], Reckoning | None] = {}
         self._ties = count()
         self._heap: list[tuple[float, int, Lead | Callable[[], None]]] = []
         for family in sorted(families, key=lambda f: (f.recompute != "none", f.tp * f.cp * f.ep * f.etp)):
@@ -97,10 +54,6 @@ class Explorer:
         while self.bound_s < below_s():
             entry = heapq.heappop(self._heap)[2]
             yield entry if isinstance(entry, Lead) else entry()
-
-    def dive(self) -> Lead | None:
-        """The best lead that is ready, out of turn."""
-        return min(((b, t, e) for b, t, e in self._heap if isinstance(e, Lead)), default=(0, 0, None))[2]
 
     def _push(self, bound_s: float, entry: Lead | Callable[[], None]) -> None:
         heapq.heappush(self._heap, (bound_s, next(self._ties), entry))
@@ -123,38 +76,71 @@ class Explorer:
         if (inherited_s := self._inherited_s(family)) > known_s:
             self._push(inherited_s, partial(self._open_family, family, inherited_s))
             return
-        frames, large = list(self.space.frames(family)), self.profiles.large
-        if not frames or not (profile := self.profiles.of(family, large)):
+        if not (profile := self.profiles.of(family, self.profiles.large)):
             return
-        samples = self.profiles.samples(family, large)
-        busy_s = _SAFETY * self.arithmetic.busy_s(profile, family.tp * family.cp, samples)
-        kind = family.sharding if family.tp > 1 else "", family.context_style if family.cp > 1 else "", family.recompute
+        sample_s = sum(profile.totals[:2]) / self.profiles.samples(family, self.profiles.large)
+        samples_a_device = self.space.job.global_batch * family.tp * family.cp / self.space.cluster.devices
+        busy_s = _SAFETY * sample_s * samples_a_device * self.arithmetic.slowdown
+        kind = family.sharding * (family.tp > 1), family.context_style * (family.cp > 1), family.recompute
         self._busy_s.setdefault(kind, {})[family[:4]] = busy_s
-        self._push(max(busy_s, known_s), partial(self._list_frames, frames, busy_s))
+        self._push(max(busy_s, known_s), partial(self._list_frames, family))
 
-    def _list_frames(self, frames: list[Frame], busy_s: float) -> None:
-        family, large = frames[0].family, self.profiles.large
-        leanest = self.profiles.of(self._leanest(family), large)
-        assert leanest
-        for frame in frames:
-            scale = frame.micro_batch / self.profiles.samples(family, large)
-            if (excess := self.arithmetic.least_excess_nbytes(frame, leanest, scale)) <= 0:
-                self._push(busy_s * (1 + self.arithmetic.least_bubble(frame)), partial(self._open_frame, frame))
+    def _reckon(self, frame: Frame, micro_batch: int) -> Reckoning | None:
+        """From the profiles at this micro-batch."""
+        family = frame.family
+        fast, lean = (self.profiles.of(one, micro_batch) for one in (family, self._leanest(family)))
+        scale = frame.micro_batch / self.profiles.samples(family, micro_batch)
+        return Reckoning(self.arithmetic, frame, fast, lean, scale) if fast and lean else None
+
+    def _list_frames(self, family: Family) -> None:
+        full: set[int] = set()
+        for frame in self.space.frames(family):
+            # Micro-batches come in rising order, and a larger one needs more memory, unless it is the only one.
+            if frame.pp in full and self.space.micro_batches(frame) > 1:
+                continue
+            if not (reckoning := self._reckon(frame, self.profiles.large)):
+                return
+            if reckoning.excess_nbytes <= 0:
+                self._push(_SAFETY * reckoning.least_s(), partial(self._open_frame, frame))
             else:
-                self.closest[frame] = excess
+                self.closest[frame] = reckoning.excess_nbytes
+                full.add(frame.pp)
+
+    def _open_frame(self, frame: Frame) -> None:
+        if reckoning := self._reckon(frame, frame.micro_batch):
+            self._push(_SAFETY * reckoning.least_s(), partial(self._list_pipelines, reckoning))
+
+    def _list_pipelines(self, reckoning: Reckoning) -> None:
+        for pipeline in self.space.pipelines(reckoning.frame.pp, reckoning.count):
+            least_s = reckoning.least_promise_s(pipeline) if self.relaxed else reckoning.least_s(pipeline)
+            self._push(_SAFETY * least_s, partial(self._list_leads, reckoning, pipeline))
+
+    def _list_leads(self, reckoning: Reckoning, pipeline: Pipeline) -> None:
+        for outlook in self._outlooks(reckoning, pipeline):
+            self.latest = Lead(reckoning.frame, outlook)
+            self._push(_SAFETY * outlook.time_s, partial(self._check, self.latest))
+
+    def _check(self, lead: Lead) -> None:
+        """Bound it again, now from the blocks' real programs, which all its schedules share."""
+        frame, (time_s, _, pipeline, storage) = lead
+        if (key := (frame, storage, SCHEDULES[pipeline.schedule].splits_backward)) not in self._exact:
+            families = dict.fromkeys((frame.family, self._leanest(frame.family)))
+            found = [self.profiles.exact(frame._replace(family=family), pipeline, storage) for family in families]
+            fast, lean = found[0], found[-1]
+            self._exact[key] = fast and lean and Reckoning(self.arithmetic, frame, fast[0], lean[0], stored=fast[1])
+        if reckoning := self._exact[key]:
+            for outlook in self._outlooks(reckoning, pipeline):
+                self._push(_SAFETY * max(time_s, outlook.time_s), Lead(frame, outlook))
+
+    def _outlooks(self, reckoning: Reckoning, pipeline: Pipeline) -> Iterator[Outlook]:
+        """Those that may fit."""
+        frame, outlooks = reckoning.frame, reckoning.promises if self.relaxed else reckoning.standard_bounds
+        lags = SCHEDULES[pipeline.schedule].splits_backward
+        lagging = self.profiles.lagging_nbytes(frame) if lags else np.zeros(len(self.space.graph.blocks))
+        for outlook in outlooks(pipeline, lagging):
+            self.closest[frame] = min(self.closest.get(frame, inf), outlook.excess_nbytes)
+            if outlook.excess_nbytes <= 0:
+                yield outlook
 
     def _leanest(self, family: Family) -> Family:
         return family._replace(recompute=self.space.recompute_modes[-1]) if self.relaxed else family
-
-    def _open_frame(self, frame: Frame) -> None:
-        if not (profile := self.profiles.of(frame.family, frame.micro_batch)):
-            return
-        if self.relaxed:
-            lean = self.profiles.of(self._leanest(frame.family), frame.micro_batch)
-            outlooks = list(self.arithmetic.promises(frame, profile, lean or profile))
-        else:
-            outlooks = list(self.arithmetic.standard_bounds(frame, profile))
-        self.closest[frame] = min(outlook.excess_nbytes for outlook in outlooks)
-        for outlook in outlooks:
-            if outlook.excess_nbytes <= 0:
-                self._push(_SAFETY * outlook.time_s, Lead(frame, outlook))

@@ -1,41 +1,69 @@
 """What a layer of each block costs under a family, from the block's real program on the smallest mesh that has it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from cluster_specs import Device
 from costmodel.timeline import Pricer
 from planner.decisions import Chunk, Decisions
-from planner.graph.ir import Array, Block, Graph
+from planner.graph.ir import INDEX, Array, Block, Graph
+from planner.ops.site import Geometry
 from planner.pricing.buffers import BlockMemory, block_memory
+from planner.pricing.extras import prefetched_nbytes
 from planner.pricing.simulation import block_seconds
-from planner.pricing.work import Place, nbytes_of
+from planner.pricing.work import Place, nbytes_of, task_work
 from planner.program.lowering import lower_block, settings_of, shared_uses
 from planner.program.passes.settings import SharedUse
-from planner.program.tasks import BlockProgram, Phase
-from planner.search.space import Space
+from planner.program.tasks import STEP_PHASES, BlockProgram, Kind, Phase
+from planner.search.space import Space, Storage
 from planner.sharding.sharding import Sharding
 from spmd_rules import Mesh
+
+Weights = tuple[tuple[tuple[float, ...], ...], ...]
+"""By block, for the weights that all replicas have and for the experts': the bytes that ZeRO 1, 2 and 3 each shard."""
+
+
+class Totals(NamedTuple):
+    forward_s: float
+    backward_s: float
+    adding_s: float
+    kept_nbytes: float
 
 
 class Profile(NamedTuple):
     """By block, for one micro-batch, without any traffic of parameters or their gradients.
 
-    The last three are by block, and then for the weights that all replicas have and for those of experts: the bytes
-    that ZeRO stages 1, 2 and 3 begin to shard.
+    Adding whole gradients into their accumulators is timed apart, since from ZeRO 2 on only shards are added.
+    `deferred_s` is the part of the backward pass that a schedule may put off, if that is known.
     """
 
     forward_s: Array
     backward_s: Array
+    adding_s: Array
     kept_nbytes: Array
     passing_nbytes: Array
     entering_nbytes: Array
-    optimizer_nbytes: Array
-    gradient_nbytes: Array
-    weight_nbytes: Array
+    weights: Weights
+    totals: Totals
+    deferred_s: Array | None = None
+
+
+class Stored(NamedTuple):
+    """The weights under each of several storages, by block.
+
+    `traffic_s` is for the forward and for the backward pass, and is paid for each micro-batch where `repeats` says
+    so, and else once a step. `unhidden_s` is the part of it that no compute can hide. `update_s` is paid once a step.
+    """
+
+    storages: list[Storage]
+    nbytes: Array
+    traffic_s: Array
+    unhidden_s: Array
+    repeats: Array
+    update_s: Array
 
 
 class Footprint(NamedTuple):
@@ -75,25 +103,96 @@ def sharing_on_one_stage(graph: Graph) -> Mapping[Block, tuple[SharedUse, ...]]:
     return {layer.block: uses.get(position, ()) for position, layer in enumerate(graph.layers)}
 
 
-def profile_of(plan: Decisions, recompute: str, device: Device) -> Profile:
-    graph, geometry, sharding = plan.graph, plan.geometry, plan.chunks[0].sharding
-    place, pricer, settings = Place(geometry, plan.mesh), Pricer(plan.cluster, device, plan.engine), settings_of(plan)
-    experts = set(plan.mesh.axes("ep") + plan.mesh.axes("etp")) - set(plan.mesh.axes("tp"))
+class Profiler:
+    """Block programs are symbolic, so shardings that differ only in the sizes of their axes are lowered once."""
 
-    def state(program: BlockProgram, *slots: str) -> list[float]:
-        values = [value for value in program.state if value.slot.rstrip("0123456789") in slots]
-        routed = [bool(experts.intersection(value.layout.cut_axes)) for value in values]
-        return [sum(nbytes_of(v, geometry) for v, r in zip(values, routed) if r == side) for side in (False, True)]
+    def __init__(self, device_pricer: Pricer) -> None:
+        self.device_pricer = device_pricer
+        self._lowered: dict[object, Sharding] = {}
 
-    rows = []
-    for block, _ in graph.blocks:
-        mode = recompute if block.role == "layer" else "none"
-        program = lower_block(
-            block, sharding, settings._replace(recompute=mode, shared=sharing_on_one_stage(graph)[block])
+    def profile(self, plan: Decisions, recompute: str, like: tuple[Profile, float] | None = None) -> Profile:
+        """`like` is the profile of the same program at another micro-batch, and the ratio: bytes just scale."""
+        geometry, programs = plan.geometry, self._programs(plan, recompute)
+        place, pricer = Place(geometry, plan.mesh), self.device_pricer
+        forward_s, backward_s, adding_s = np.array([_passes_s(program, place, pricer) for program in programs]).T
+        if like:
+            kept, passing, entering = (like[1] * nbytes for nbytes in like[0][3:6])
+            weights = like[0].weights
+        else:
+            kept, _, passing = np.array([footprint(block_memory(p, geometry, plan.engine)) for p in programs]).T
+            entering = np.array([sum(nbytes_of(value, geometry) for value in program.inputs) for program in programs])
+            weights = tuple(_weights(program, geometry) for program in programs)
+        repeats = np.array([len(labels) for _, labels in plan.graph.blocks])
+        totals = Totals(*(float(repeats @ column) for column in (forward_s, backward_s, adding_s, kept)))
+        return Profile(forward_s, backward_s, adding_s, kept, passing, entering, weights, totals)
+
+    def exact(self, plan: Decisions, recompute: str, storage: Storage, rough: Profile) -> tuple[Profile, Stored]:
+        """From the very programs that the plan would run, on its real mesh."""
+        graph, geometry, settings = plan.graph, plan.geometry, settings_of(plan)._replace(zero=storage.zero)
+        place, pricer = Place(geometry, plan.mesh), self.device_pricer._replace(engine=plan.engine)
+        repeats = np.array([[storage.zero == 3, storage.zero >= 2]])
+        passes = [Phase.FORWARD], [Phase.BACKWARD, Phase.WEIGHT]
+        traffic = passes[0] if repeats[0, 0] else [Phase.REFRESH], passes[1] if repeats[0, 1] else [Phase.REDUCE]
+        rows = []
+        for block, shared in sharing_on_one_stage(graph).items():
+            mode = recompute if block.role == "layer" else "none"
+            own = settings._replace(recompute=mode, shared=tuple(use._replace(zero=storage.zero) for use in shared))
+            program = lower_block(block, plan.chunks[0].sharding, own)
+            seconds, memory = block_seconds(program, place, pricer), block_memory(program, geometry, plan.engine)
+            busy_s = {phase: sum(by_cause.values()) - by_cause["data"] for phase, by_cause in seconds.items()}
+            lazy = memory.state_nbytes[Kind.GRADIENT] * (plan.micro_batches == 1)
+            gathered = prefetched_nbytes([(program, 1)], geometry)
+            rows.append(
+                [
+                    *(sum(busy_s[phase] for phase in phases) for phases in (*passes, [Phase.WEIGHT], STEP_PHASES)),
+                    *(sum(seconds[phase]["data"] for phase in phases) for phases in traffic),
+                    sum(memory.state_nbytes.values()) - lazy + gathered * (INDEX not in block.name),
+                    footprint(memory).passing_nbytes + gathered * (INDEX in block.name),
+                ]
+            )
+        forward_s, backward_s, deferred_s, update_s, *traffic_s, state, passing = np.array(rows).T
+        counts = np.array([len(labels) for _, labels in graph.blocks])
+        totals = Totals(float(counts @ forward_s), float(counts @ backward_s), 0.0, rough.totals.kept_nbytes)
+        profile = Profile(
+            forward_s, backward_s, 0 * forward_s, rough.kept_nbytes, passing, *rough[5:7], totals, deferred_s
         )
-        seconds, memory = block_seconds(program, place, pricer), footprint(block_memory(program, geometry))
-        times = [sum(seconds[phase].values()) - seconds[phase]["data"] for phase in (Phase.FORWARD, Phase.BACKWARD)]
-        entering = sum(nbytes_of(value, geometry) for value in program.inputs)
-        kinds = state(program, "stored", "buffer"), state(program, "accumulator"), state(program, "working")
-        rows.append((*times, memory.kept_nbytes, memory.passing_nbytes, entering, *kinds))
-    return Profile(*map(np.array, zip(*rows)))
+        return profile, Stored(
+            [storage], state[None], np.array([traffic_s]), 0 * np.array([traffic_s]), repeats, update_s[None]
+        )
+
+    def lagging_nbytes(self, plan: Decisions, recompute: str) -> Array:
+        """By block, what a micro-batch holds while it waits for its weight gradients."""
+        memories = (block_memory(program, plan.geometry, plan.engine) for program in self._programs(plan, recompute))
+        return np.array([footprint(memory).lagging_nbytes for memory in memories])
+
+    def _programs(self, plan: Decisions, recompute: str) -> list[BlockProgram]:
+        graph, own = plan.graph, plan.chunks[0].sharding
+        if own not in self._lowered:
+            key = (*own.mesh.groups.values(), own.context_style, *own.strategies.values(), *own.placements.values())
+            self._lowered[own] = self._lowered.setdefault(key, own)
+        settings = settings_of(plan)._replace(bucket_nbytes=0)
+        return [
+            lower_block(block, self._lowered[own], settings._replace(recompute=mode, shared=shared))
+            for block, shared in sharing_on_one_stage(graph).items()
+            for mode in [recompute if block.role == "layer" else "none"]
+        ]
+
+
+@lru_cache(maxsize=4096)
+def _passes_s(program: BlockProgram, place: Place, pricer: Pricer) -> list[float]:
+    forward, backward = program.tasks(Phase.FORWARD), program.tasks(Phase.BACKWARD)
+    lists = forward, [task for task in backward if task.kind != "accumulate"]
+    timed = [pricer.seconds(Counter([task_work(task, place) for task in tasks])) for tasks in lists]
+    adding = [kernel for task in backward if task.kind == "accumulate" for kernel in task_work(task, place).kernels]
+    return [*(sum(seconds.values()) - seconds["data"] for seconds in timed), pricer.kernels_s(adding)]
+
+
+def _weights(program: BlockProgram, geometry: Geometry) -> tuple[tuple[float, ...], ...]:
+    mesh = geometry.mesh
+    experts = set(mesh.axes("ep") + mesh.axes("etp")) - set(mesh.axes("tp"))
+    sides = [[0.0] * 3, [0.0] * 3]
+    for value in program.state:
+        if value.slot != "gradient":
+            stage = {"accumulator": 1, "working": 2}.get(value.slot, 0)
+            sides[bool(experts.intersection(value.layout.cut_axes))][stage] += nbytes_of(value, geometry)
+    return tuple(map(tuple, sides))

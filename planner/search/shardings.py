@@ -22,7 +22,9 @@ _UPDATE_NBYTES_AN_ELEMENT = 28  # Adam reads four fp32 values and writes three
 
 
 def standard(space: Space, family: Family, mesh: Mesh) -> Sharding:
-    return checked_sharding(space.graph, space.job, mesh, family.sharding == "sequence", family.context_style)
+    """For a searched family, the standard sharding that it starts from."""
+    sequence = family.sharding == "sequence" or (family.sharding == "searched" and bool(space.given.sequence_parallel))
+    return checked_sharding(space.graph, space.job, mesh, sequence, family.context_style)
 
 
 def pins_on(space: Space, base: Sharding) -> dict[Tensor, Layout]:

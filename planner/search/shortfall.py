@@ -40,6 +40,11 @@ def refuse_if_empty(space: Space, closest: Mapping[Frame, float], faults: Sequen
     if given.pins and any(any(space.frames(family)) for family in space.families()):
         pins = ", ".join(f"{name}={layout}" for name, layout in given.pins.items())
         raise InputError(f"no layout that {space.engine.name} can run satisfies the pins {pins}.")
+    usual = {
+        "sequence_parallel": space.engine.sequence_parallel[-1] and SEQ in space.graph.sizes,
+        "zero": space.engine.zero_stages[-1],
+    }
+    given = given.model_copy(update={key: value for key, value in usual.items() if getattr(given, key) is None})
     if fault := engine_fault(standard_plan(space.graph, space.cluster, space.job, given, space.bounds)):
         raise InputError(f"{fault}.")
     raise InputError(f"no layout of {space.cluster.devices} devices agrees with the batch and the layout flags given.")
@@ -52,10 +57,11 @@ def explain_shortfall(space: Space, closest: Mapping[Frame, float], fits: Callab
     estimate = plan.estimate
     kinds = sorted(estimate.memory_by_kind_gib.items(), key=lambda pair: -pair[1])
     remedies = list(_remedies(space, fits))
+    needed, limit = estimate.peak_memory_gib, estimate.memory_limit_gib
+    parts = ", ".join(f"{kind} {gib:,.1f}" for kind, gib in kinds)
     return (
         f"{space.graph.name} does not fit on {space.cluster.name}. The leanest layout found ({plan.layout}) needs "
-        f"{estimate.peak_memory_gib:,.1f} GiB a device, which is {estimate.peak_memory_gib - estimate.memory_limit_gib:,.1f} "
-        f"GiB more than the {estimate.memory_limit_gib:,.1f} GiB there are: {', '.join(f'{kind} {gib:,.1f}' for kind, gib in kinds)}.\n"
+        f"{needed:,.1f} GiB a device, {needed - limit:,.1f} GiB more than the {limit:,.1f} GiB there are: {parts}.\n"
         + (
             f"It would fit {', or '.join(remedies)}."
             if remedies

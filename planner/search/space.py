@@ -1,6 +1,7 @@
 """The outer choices: the mesh, the micro-batch and the schedule, as far as the user has left them open."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
@@ -13,7 +14,9 @@ from costmodel.engines import Engine, switched_engine
 from planner.graph.analysis import can_cut_context
 from planner.graph.ir import SEQ, Graph
 from planner.job import Job, Request
+from planner.plans.checks import pipeline_fault, split_fault, storage_fault
 from planner.plans.standard import batch_fault, context_styles
+from planner.plans.trainer_limits import Split
 from planner.program.schedules import SCHEDULES, schedule_fault
 from planner.sharding.meshes import build_mesh
 from planner.sharding.standard import expert_factors, inner_tp
@@ -74,7 +77,7 @@ class Space:
     given: Request
     bounds: tuple[int, ...] = ()
 
-    @property
+    @cached_property
     def engine(self) -> Engine:
         return switched_engine(self.job.engine, self.job.passes)
 
@@ -119,13 +122,16 @@ class Space:
                 sequence if tp > 1 else [False],
                 styles,
             ):
-                if devices % (tp * cp) == 0 and devices % (ep * etp) == 0:
+                if devices % (tp * cp) or devices % (ep * etp):
+                    continue
+                if not split_fault(graph, self.job, Split(tp, cp, ep, etp, sp, style)):
                     yield Family(tp, cp, ep, etp, "sequence" if sp else "plain", style, "none")
 
     def frames(self, family: Family) -> Iterator[Frame]:
         for pp, dp, micro_batch in self._splits(family.tp * family.cp):
-            if (dp * family.tp * family.cp) % (family.ep * family.etp) == 0:
-                yield Frame(family, pp, dp, micro_batch)
+            frame = Frame(family, pp, dp, micro_batch)
+            if (dp * family.tp * family.cp) % (family.ep * family.etp) == 0 and self.storages(frame):
+                yield frame
 
     @lru_cache(maxsize=512)  # noqa: B019  (a space lives as long as its search)
     def _splits(self, model_devices: int) -> list[tuple[int, int, int]]:
@@ -150,24 +156,24 @@ class Space:
             for virtual in _held(given.virtual_stages, list(range(1, most // pp + 1)))
             if (pp * virtual == most if self.bounds else pp * virtual <= most)
             and not schedule_fault(schedule, pp, virtual, micro_batches)
+            and not pipeline_fault(self.graph, self.job, pp, schedule, micro_batches)
         ]
 
     def storages(self, frame: Frame) -> list[Storage]:
         """From the roomiest to the leanest. Hybrid sharding is tried with the devices of one node."""
-        engine, replicas = self.engine, frame.dp * frame.family.cp
-        stages = [z for z in engine.zero_stages if frame.pp == 1 or z in engine.pipelined_zero_stages]
-        stages = _held(self.given.zero, stages if replicas > 1 else stages[:1])
-        local = self.cluster.devices_per_node // frame.family.tp
+        return self._storages(Family(*frame.family[:4], "", "", ""), frame.dp, frame.pp)
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def _storages(self, family: Family, dp: int, pp: int) -> list[Storage]:
+        replicas, local = dp * family.cp, self.cluster.devices_per_node // family.tp
         hybrid = [local] if 1 < local < replicas and replicas % local == 0 else []
         found = []
-        for zero in stages:
+        for zero in _held(self.given.zero, list(self.engine.zero_stages)):
             for group in [self.given.zero_group] if self.given.zero_group else [*hybrid * (zero > 1), None]:
-                try:
-                    self.mesh(frame.family, frame.dp, frame.pp, group)
-                except InputError:
-                    continue
-                found.append(Storage(zero, group))
-        return found
+                with suppress(InputError):
+                    if not storage_fault(self.graph, self.job, self.mesh(family, dp, pp, group), zero):
+                        found.append(Storage(zero, group))
+        return found if replicas > 1 else found[:1]
 
     def request(self, frame: Frame, pipeline: Pipeline, storage: Storage) -> Request:
         """What `estimate` would be given for this standard layout."""

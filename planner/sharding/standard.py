@@ -45,8 +45,14 @@ def standard_sharding(
 def large_weights(graph: Graph) -> frozenset[Tensor]:
     """Those that tensor parallelism must split."""
     matrices = [tensor for tensor in graph.parameters if sum(map(bool, tensor.dims)) > 1]
+    matrices = [tensor for tensor in matrices if not _is_table_of_positions(graph, tensor)]
     elements = {tensor: tensor.elements(graph.sizes) * len(graph.names_of(tensor)) for tensor in matrices}
     return frozenset(tensor for tensor in matrices if elements[tensor] >= _LARGE_SHARE * max(elements.values()))
+
+
+def _is_table_of_positions(graph: Graph, weight: Tensor) -> bool:
+    sliced = all(node.op == "slice" for node, _ in graph.readers[weight])
+    return sliced or any(table == weight.dims[0] for _, table in graph.bounds)
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,55 @@
+from itertools import combinations, product
+from math import inf
+
+import numpy as np
+import pytest
+
+from planner.search import elimination
+from planner.search.choice_solver import solve_choices
+from planner.search.choices import ChoiceProblem
+
+
+def random_problem(seed):
+    rng, problem = np.random.default_rng(seed), ChoiceProblem()
+    for size in rng.integers(1, 5, rng.integers(2, 7)):
+        variable = problem.add_variable(size)
+        problem.costs[variable] += rng.random(size)
+        problem.memory[variable] += rng.integers(1, 50, size)
+    for u, v in combinations(range(len(problem.costs)), 2):
+        if rng.random() < 0.5:
+            costs = rng.random((len(problem.costs[u]), len(problem.costs[v])))
+            problem.add_pair(u, v, np.where(rng.random(costs.shape) < 0.1, inf, costs))
+    return problem
+
+
+def every_choice(problem):
+    return list(product(*(range(len(costs)) for costs in problem.costs)))
+
+
+@pytest.mark.parametrize("too_wide", [False, True])
+def test_the_choice_equals_brute_force_under_any_limit(too_wide, monkeypatch):
+    if too_wide:
+        monkeypatch.setattr(elimination, "MAX_CELLS", 0)
+    binding = 0
+    for seed in range(60):
+        problem = random_problem(seed)
+        choices = [(problem.cost_of(values), problem.memory_of(values)) for values in every_choice(problem)]
+        for limit in (inf, *(np.quantile([memory for _, memory in choices], [0.1, 0.4]) + 0.25), 0.5):
+            best = min((cost for cost, memory in choices if memory <= limit), default=inf)
+            found = solve_choices(problem, limit)
+            assert (found.cost if found else inf) == pytest.approx(best), (seed, limit)
+            if found:
+                assert problem.memory_of(found.values) <= limit
+                assert found.bound == pytest.approx(found.cost, rel=1e-6)
+                binding += best > min(choices)[0]
+    assert binding > 30
+
+
+def test_regrets_are_those_of_brute_force():
+    for seed in range(40):
+        problem = random_problem(seed)
+        costs = {values: problem.cost_of(values) for values in every_choice(problem)}
+        if (least := min(costs.values())) < inf:
+            for variable, regrets in enumerate(elimination.Elimination(problem).regrets(problem.costs)):
+                best = [min(c for values, c in costs.items() if values[variable] == x) for x in range(len(regrets))]
+                assert regrets == pytest.approx(np.array(best) - least), seed
