@@ -14,7 +14,7 @@ import numpy as np
 from costmodel.engines import Engine, RunConstants
 from planner.accuracy.run_plans import plan_of
 from planner.accuracy.runs import Run, read_runs
-from planner.accuracy.scoring import Prediction, errors_of
+from planner.accuracy.scoring import Prediction, errors_of, score
 from planner.pricing.simulation import step_seconds
 
 MEASURED = ("megatron", "nemo", "deepspeed", "fsdp", "nanotron", "aa-scaling")
@@ -123,10 +123,37 @@ def print_regret(entries: list[Run], runs: list[Run], columns: dict[str, np.ndar
     print(f"{'regret':16}" + "".join(f"{regret:10.1%}" for regret in regrets))
 
 
+def print_spread(title: str, runs: list[Run], residuals: np.ndarray) -> None:
+    """Each source has the same weight."""
+    counts = Counter(run.source for run in runs)
+    weights = [1 / counts[run.source] for run in runs]
+    low, high = np.quantile(np.exp(-residuals), [0.1, 0.9], weights=weights, method="inverted_cdf")
+    print(f"{title}: 80% of measured over predicted times are from {low:.2f} to {high:.2f}")
+
+
+def plot(runs: list[Run], residuals: np.ndarray, path: str) -> None:
+    from matplotlib import pyplot
+
+    figure, (whole, close) = pyplot.subplots(1, 2, figsize=(11, 4.6), layout="constrained")
+    measured_s, sources = np.array([run.step_time_s for run in runs]), np.array([run.source for run in runs])
+    for name in sorted({*sources}):
+        own = sources == name
+        whole.loglog(measured_s[own], measured_s[own] * np.exp(residuals[own]), ".", alpha=0.7, label=name)
+        close.semilogx(measured_s[own], 100 * np.expm1(residuals[own]), ".", alpha=0.7)
+    whole.axline((1, 1), (10, 10), color="grey", linewidth=0.7)
+    close.axhline(0, color="grey", linewidth=0.7)
+    whole.set(xlabel="measured step time, s", ylabel="predicted with the model left out, s")
+    close.set(xlabel="measured step time, s", ylabel="error, %")
+    whole.legend(frameon=False)
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", help="a table of runs, with the columns of docs/accuracy.md")
     parser.add_argument("--rounds", type=int, default=2, help="of linearising and solving")
+    parser.add_argument("--others", help="a table of runs that are only predicted, for the wider error range")
+    parser.add_argument("--plot", metavar="PNG", help="draw predicted against measured; needs matplotlib")
     arguments = parser.parse_args()
     entries = [entry.run for entry in read_runs(arguments.runs) if entry.run]
     runs = [run for run in entries if run.step_time_s]
@@ -142,6 +169,13 @@ def main() -> None:
     columns = {"shipped": shipped, "refitted": fitted, "left out": left_out(problem, origin, linear)}
     print_errors(runs, columns)
     print_regret(entries, runs, columns)
+    print_spread("Left out", runs, columns["left out"])
+    if arguments.others:
+        scored = [score(entry).prediction for entry in read_runs(arguments.others)]
+        timed = [each for each in scored if each and each.time_error is not None]
+        print_spread("Others", [each.run for each in timed], np.log1p([each.time_error for each in timed]))
+    if arguments.plot:
+        plot(runs, columns["left out"], arguments.plot)
 
 
 if __name__ == "__main__":

@@ -19,15 +19,13 @@ class RunConstants(NamedTuple):
 
     # The speed of matrix products and attention, at the clocks that the power limit allows for minutes on end.
     ampere_speed: float = 1.04
-    hopper_speed: float = 0.89
+    hopper_speed: float = 0.889
     blackwell_speed: float = 0.705
     portable_attention_speed: float = 0.658  # from Hopper on, of a flash kernel that uses only Ampere's instructions
-    fp8_cast_passes: float = 0.167  # extra passes over an fp8 product's tensors, to scale, cast and transpose them
-    straggling: float = 0.00362  # the slowest device's lag, as a share of kernel time, for each doubling of devices
-    collective_launches: float = 0.625  # the wait for a collective's slowest host, in launches for each doubling of it
-    overlap_passes: float = (
-        8.77  # compute beside an overlapped collective loses the time of these passes over its buffer
-    )
+    fp8_cast_passes: float = 0.158  # extra passes over an fp8 product's tensors, to scale, cast and transpose them
+    straggling: float = 0.00352  # the slowest device's lag, as a share of kernel time, for each doubling of devices
+    collective_wait: float = 0.3  # for a tensor group's slowest host, in launches for each doubling of the group
+    overlap_passes: float = 8.75  # compute loses the time of so many passes over an overlapped buffer
     score_passes: float = 1.35  # traffic over attention's score matrices without a flash kernel, relative to the least
 
     def sustained_speed(self, architecture: str) -> float:
@@ -86,7 +84,7 @@ _DEEPSPEED = Engine(
     fp32_reduction=False,
     portable_attention=True,
     gpt_dropout=True,
-    launch_s=48.6e-6,
+    launch_s=48.7e-6,
     pipeline_overlap=1.0,
 )
 _FSDP = Engine(
@@ -106,9 +104,9 @@ _NANOTRON = Engine(
     portable_attention=True,
     loss_copies=1,
     copies_gradients=True,
-    launch_s=65.3e-6,
-    streaming_passes=2.05,
-    tensor_overlap=0.236,
+    launch_s=65.4e-6,
+    streaming_passes=2.03,
+    tensor_overlap=0.223,
 )
 _AA_SCALING = Engine(
     "aa-scaling",

@@ -23,7 +23,7 @@ def in_sequence(uses: Iterable[MemoryUse]) -> MemoryUse:
 
 
 def required_nbytes(allocated_nbytes: float, engine: Engine, activation_nbytes: float = 0.0) -> float:
-    """What the device must have for this many bytes of live tensors, of which some are activations."""
+    """What the device must have for this many bytes of live tensors, some of them activations."""
     slack_nbytes = allocated_nbytes * engine.memory_slack + activation_nbytes * engine.activation_slack
     return allocated_nbytes + slack_nbytes + engine.memory_overhead_bytes
 

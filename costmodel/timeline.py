@@ -80,24 +80,27 @@ class Pricer(NamedTuple):
     def seconds(self, works: Mapping[Work, int]) -> Seconds:
         """The time of tasks, given how often each occurs. `data` traffic is in full: `overlapped` hides some."""
         seconds: Seconds = dict.fromkeys(CAUSES, 0.0)
-        launches, last_cause, run = 0.0, "compute", self.engine.run
+        engine, launches, doublings, last_cause = self.engine, 0, 0.0, "compute"
         for work, count in works.items():
-            busy_s = 0.0
+            busy_s, last_cause = 0.0, work.cause
+            launches += count * (len(work.kernels) + len(work.collectives))
             if work.kernels:
                 busy_s = self.kernels_s(work.kernels)
                 seconds[work.cause] += count * busy_s
-                composite = self._composite(work.kernels[-1])
-                launches += count * (len(work.kernels) + (composite.launches - 1 if composite else 0))
+                if composite := self._composite(work.kernels[-1]):
+                    launches += count * (composite.launches - 1)
+            for collective in work.collectives:
+                if work.traffic_cause == "tensor":
+                    doublings += count * log2(collective.group.size)
+                elif work.traffic_cause == "data" and "overlap" in engine.passes:
+                    lost_nbytes = engine.run.overlap_passes * collective.nbytes
+                    seconds[work.cause] += count * streaming_seconds(self.device, lost_nbytes)
             if work.collectives:
                 traffic_s = sum([self.collective_s(collective, work.traffic_cause) for collective in work.collectives])
                 seconds[work.traffic_cause] += count * max(0.0, traffic_s - busy_s)
-                first = work.collectives[0]
-                launches += count * len(work.collectives) * run.collective_launches * log2(first.group.size)
-                if work.traffic_cause == "data" and "overlap" in self.engine.passes:
-                    seconds[work.cause] += count * streaming_seconds(self.device, run.overlap_passes * first.nbytes)
-            last_cause = work.cause
-        # The host runs ahead of the device, so launching shows where it is the slower of the two.
-        seconds[last_cause] += max(0.0, launches * self.engine.launch_s - sum(seconds.values()) + seconds["data"])
+        # The host runs ahead of the device, so launching shows only where it is the slower of the two.
+        seconds[last_cause] += max(0.0, launches * engine.launch_s - sum(seconds.values()) + seconds["data"])
+        seconds["tensor"] += doublings * engine.run.collective_wait * engine.launch_s * (1 - engine.tensor_overlap)
         return seconds
 
     def overlapped(self, seconds: Seconds, behind: Seconds, unhidden_s: float = 0.0) -> Seconds:

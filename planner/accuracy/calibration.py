@@ -115,7 +115,7 @@ def _fit(cluster: Cluster, evidence: str, ratios: Callable[[Cluster], list[float
 
     def residuals(scales: Sequence[float]) -> list[float]:
         apart = _TOGETHER_WEIGHT * math.log(scales[0] / scales[1])
-        return [*map(math.log, ratios(_scaled(cluster, *scales))), apart]
+        return [*map(math.log, ratios(_scaled(cluster, scales))), apart]
 
     def error(trial: Cluster) -> float:
         return mean(abs(ratio - 1) for ratio in ratios(trial))
@@ -126,13 +126,15 @@ def _fit(cluster: Cluster, evidence: str, ratios: Callable[[Cluster], list[float
     scales = fit_positive(residuals, [start, start])
     if not all(1 / _FAR_OFF < scale < _FAR_OFF for scale in scales):
         warn(f"The {evidence} are over {_FAR_OFF} times off what such a device does. Are they of this cluster?")
-    fitted = _scaled(cluster, *scales, digits=3)
+    fitted = _scaled(cluster, scales, digits=3)
     if error(fitted) > error(cluster) and max(map(abs, map(math.log, before))) < math.log(_FAR_OFF):
         fitted = cluster
     return Calibration(fitted, evidence, len(before), error(cluster), error(fitted))
 
 
-def _scaled(cluster: Cluster, compute: float, memory: float, digits: int = 17) -> Cluster:
+def _scaled(cluster: Cluster, scales: Sequence[float], digits: int = 17) -> Cluster:
+    compute, memory = scales
+
     def scaled(device: Device) -> Device:
         both = (
             float(f"{scale:.{digits}g}") for scale in (device.compute_scale * compute, device.memory_scale * memory)
