@@ -7,14 +7,14 @@ from rich.console import Group, RenderableType
 
 from planner.graph.analysis import forward_matmul_flops, unsupported_ops
 from planner.graph.ir import Graph
-from planner.job import Job, Request, at_seq_len, settle_seq_len
+from planner.job import Job, Request, resized, settle_seq_len
 from planner.plans.checks import check_positions
 from planner.report import wording
 from planner.report.tables import Table, facts
 
 
 def model_figures(graph: Graph, request: Request, with_tensors: bool) -> dict[str, Any]:
-    graph, request = at_seq_len(graph, request)
+    graph, request = resized(graph, request)
     job = Job(request.global_batch or graph.example_batch or 1, settle_seq_len(graph, request.seq_len))
     sizes = job.sizes(graph, job.global_batch)
     check_positions(graph, sizes)

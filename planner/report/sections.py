@@ -1,6 +1,6 @@
 """A report's figures as lines and tables of text. The terminal, Markdown and the page all show these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from planner.plans.plan import Plan
 from planner.pricing.op_table import OpRow
@@ -62,10 +62,21 @@ def training_line(report: Report) -> str:
     return ": ".join(words)
 
 
+def error_range(plan: Plan, value: float, show: Callable[[float], str]) -> str:
+    """Of a figure that is proportional to the step time."""
+    low, high = (show(value * time_s / plan.estimate.step_time_s) for time_s in plan.estimate.error_range)
+    figure, _, unit = low.partition(" ")
+    return f"{figure if high.endswith(f' {unit}') else low} to {high}"
+
+
 def evidence(report: Report) -> dict[str, str]:
-    """What the search proved, and what the validation ran."""
-    lines = {}
-    if search := report.plan.search:
+    """How far the prediction can be trusted, what the search proved, and what the validation ran."""
+    plan, run = report.plan, report.training
+    ranges = [f"{error_range(plan, plan.estimate.step_time_s, wording.seconds)} a step"]
+    ranges += [error_range(plan, run.days, wording.days)] if run and run.days else []
+    ranges += [error_range(plan, run.cost, report.budget.money)] if run and run.cost else []
+    lines = {"Error range": " ".join([f"{', '.join(ranges)}.", *plan.estimate.caveats])}
+    if search := plan.search:
         proof = "optimal" if search.status == "optimal" else f"stopped within {wording.share(search.gap)} of the bound"
         took = f", in {wording.seconds(search.seconds)}" if search.seconds else ""
         lines["Search"] = f"{proof}{took}. Objective: {search.objective}. Space: {search.space}."
@@ -86,7 +97,7 @@ def gain_line(report: Report) -> str:
 def differences(plan: Plan, other: Plan, names: tuple[str, str]) -> Table:
     ours, theirs = particulars(plan), particulars(other)
     pairs = {label: (ours.get(label, ""), theirs.get(label, "")) for label in ours | theirs}
-    return Table(("", *names), [(label, *pair) for label, pair in pairs.items() if pair[0] != pair[1]])
+    return Table(("", *names), [(label, a or "-", b or "-") for label, (a, b) in pairs.items() if a != b])
 
 
 def standard_table(report: Report) -> Table:
@@ -204,16 +215,14 @@ def _unbroken(items: Sequence[str]) -> str:
 
 
 def assumptions(report: Report) -> list[str]:
-    plan, engine = report.plan, report.plan.engine
+    plan = report.plan
     lines = [
         "Times and memory are not measured: they are predicted by simulating the plan's program.",
         *(
             "{Hardware}, each with {Memory}. In a node: {In a node}. Between nodes: {Between nodes}.".format_map(facts)
             for facts in map(hardware_facts, plan.cluster.node_groups)
         ),
-        f"The engine {engine.name} hides gradient and parameter traffic behind up to {engine.data_overlap:.0%} of the "
-        f"compute. Its overhead is {wording.size(engine.memory_overhead_bytes)}, plus {engine.memory_slack:.0%} of "
-        "the live tensors.",
+        f"What overlaps, what is fused and the memory overhead are those of the engine {plan.job.engine}.",
         "MFU counts three times the forward matrix products, with attention in full and nothing for recompute.",
     ]
     if report.training:

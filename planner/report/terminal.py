@@ -42,8 +42,7 @@ def plan_screen(report: Report) -> Group:
         paragraphs.append([_line(gain), differences] if differences.rows else [_line(gain)])
     if plan.runners_up:
         paragraphs.append([sections.runners_up_table(plan)])
-    if evidence := sections.evidence(report):
-        paragraphs.append([facts(evidence)])
+    paragraphs.append([facts(sections.evidence(report))])
     return Group(*[part for paragraph in paragraphs for part in ("", *paragraph)][1:])
 
 

@@ -17,7 +17,7 @@ JOB = "TINY --cluster 1x4xH100 --global-batch 8 --seq-len 16"
 
 
 def test_plan_is_the_default_command_and_validates(cli):
-    result = cli(f"{JOB} --tp 2 --top 2 --json -o plan.json")
+    result = cli(f"{JOB} --tp 2 --pp 1 --top 2 --json -o plan.json")
     assert result.status == 0
     figures = result.json
     assert figures["layout"]["tp"] == 2
@@ -27,7 +27,7 @@ def test_plan_is_the_default_command_and_validates(cli):
 
 
 def test_the_screen_of_a_plan(cli):
-    result = cli(f"plan {JOB} --precision bf16 --tokens 1B --price $2 --no-validate -o plan.json")
+    result = cli(f"plan {JOB} --tp 1 --cp 1 --precision bf16 --tokens 1B --price $2 --no-validate -o plan.json")
     plan = planner.Plan.load("plan.json")
     for text in (str(plan.layout), "tokens/s", "MFU", "Why", str(plan.runners_up[0].layout), "Search", "$2.00"):
         assert text in result.words

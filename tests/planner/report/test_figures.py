@@ -101,6 +101,8 @@ def test_days_and_money(report):
     run, step_s = budget.training(report.plan), report.plan.estimate.step_time_s
     assert (run.steps, run.days) == (1000, pytest.approx(1000 * step_s / 86400))
     assert run.cost == pytest.approx(run.days * 24 * 32 * 2.5) == run.cost_per_billion_tokens * 64 * 8192e3 / 1e9
+    high_cost = budget.money(run.cost * report.plan.estimate.error_range[1] / step_s)
+    assert f" to {high_cost}." in sections.evidence(Report(report.plan, budget=budget))["Error range"]
     assert budget.money(1_234_567) == "€1.23M"
     assert read_budget(None, None).training(report.plan) is None
 

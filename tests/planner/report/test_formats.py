@@ -74,6 +74,8 @@ def test_every_format_shows_the_same_figures(layout):
     texts = screen(report), Parsed(FORMATS[".html"](report)).text, FORMATS[".md"](report)
     for text in texts:
         assert all(part in text for part in (wording.seconds(step), wording.gib(memory), *figures["why"]))
+        assert f" to {wording.seconds(figures['estimate']['error_range'][1])} a step" in text
+        assert all(caveat in " ".join(text.split()) for caveat in figures["estimate"]["caveats"])
     rows = list(csv.DictReader(io.StringIO(FORMATS[".csv"](report))))
     assert [float(row["forward_s"]) for row in rows] == [op["forward_s"] for op in figures["ops"]]
 
