@@ -112,8 +112,10 @@ def settle_job(graph: Graph, cluster: Cluster, request: Request) -> Job:
     return job
 
 
-def at_seq_len(graph: Graph, request: Request) -> tuple[Graph, Request]:
-    """An imported model may compute differently at another length, so it is imported again."""
+def resized(graph: Graph, request: Request) -> tuple[Graph, Request]:
+    """An imported model may compute differently at another length or fixed batch, so it is imported again."""
+    if graph.at_batch and request.global_batch not in (None, 1, graph.example_batch):
+        graph = graph.at_batch(request.global_batch or 1)
     if request.seq_len is None or request.seq_len == graph.sizes.get(SEQ):
         return graph, request
     if graph.at_length:

@@ -94,9 +94,11 @@ def stages_from_contents(flow: Dataflow, contents: Sequence[tuple[set[str], set[
         if not tensors <= flow.producer.keys():
             free = [at for at in flow.live if at not in stage_of and not weight_readers[at] & (later - weights)]
             stage_of |= dict.fromkeys(_up_to_narrowest(flow, set(stage_of), free), index)
-        # A shape is cheaper to send than its tensor.
-        shapes = (at for at in flow.live if flow.nodes[at].op_type == "Shape" and at not in stage_of)
-        stage_of |= {at: index for at in shapes if flow.producer.get(flow.reads[at][0]) in stage_of}
+        # Where only a tensor's shape is still needed, that is what is sent.
+        for name in [name for at in stage_of for name in flow.nodes[at].output]:
+            waiting = [at for at in flow.readers[name] if at not in stage_of]
+            if all(flow.nodes[at].op_type == "Shape" for at in waiting):
+                stage_of |= dict.fromkeys(waiting, index)
     stage_of = dict.fromkeys(flow.live, len(contents) - 1) | stage_of
     if empty := set(range(len(contents))) - set(stage_of.values()):
         raise InputError(f"stage {min(empty)} of the plan has no node of the ONNX model. Use fewer stages.")

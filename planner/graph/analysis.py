@@ -1,8 +1,9 @@
 """Facts about a graph that follow from its ops."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
-from planner.graph.ir import BATCH, SEQ, Graph, Node, Sizes, Tensor
+from planner.graph.ir import BATCH, SEQ, Array, Graph, Node, Sizes, Tensor
 from planner.ops import OPS
 from planner.ops.site import Geometry, Site
 from spmd_rules import Mesh
@@ -47,7 +48,8 @@ def whole_factors(graph: Graph) -> frozenset[str]:
 
 
 def _mixes(node: Node, factor: str) -> bool:
-    return any(node.factor_of[label] == factor for label in (*node.rule.whole, *node.rule.reduced))
+    paired = node.outputs[0].factors.count(factor) > 1
+    return paired or any(node.factor_of[label] == factor for label in (*node.rule.whole, *node.rule.reduced))
 
 
 @lru_cache(maxsize=64)
@@ -81,6 +83,18 @@ def _forward_matmul_flops(graph: Graph, sizes: tuple[tuple[str, int], ...]) -> i
             for node in block.nodes
         )
     )
+
+
+def looked_up(graph: Graph, tensor: Tensor, ids: Array, sizes: Sizes) -> Iterator[tuple[Array, int]]:
+    """Each part of these ids that indexes something, with how many rows that has: a column may have its own table."""
+    for node, at in graph.readers.get(tensor, ()):
+        op, site = OPS[node.op], Site(node, (), Geometry(sizes, Mesh(())))
+        if op.lookup and op.lookup.indices == at:
+            yield ids, site.count(op.lookup.rows(node))
+        elif op.rearranges:
+            parts = op.kernel(site, ids)
+            for output, part in zip(node.outputs, parts if isinstance(parts, tuple) else [parts]):
+                yield from looked_up(graph, output, part, sizes)
 
 
 def unsupported_ops(graph: Graph) -> list[str]:

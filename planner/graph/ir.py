@@ -141,7 +141,7 @@ class Graph:
     `fixed` factors cannot be resized. `ranges` gives, for each integer input, the dimensions that it indexes.
     `bounds` pairs a dimension with one that it must not exceed, such as the sequence with a table of positions.
     `aliases` are further checkpoint names of tied parameters. `at_length` imports the model anew for another
-    sequence length, where its code may depend on that.
+    sequence length, where its code may depend on that, and `at_batch` for another batch, where that is fixed.
     """
 
     name: str
@@ -161,6 +161,7 @@ class Graph:
     weights: Mapping[str, Array] | None = None
     origin: Mapping[str, Any] = field(default_factory=dict)
     at_length: Callable[[int], "Graph"] | None = None
+    at_batch: Callable[[int], "Graph"] | None = None
 
     def __repr__(self) -> str:
         return f"<model {self.name}: {self.parameter_count():,} parameters>"

@@ -74,13 +74,13 @@ def opaque_warning(graph: Graph) -> str | None:
 
 def call_in_torch(attrs: Mapping[str, Any], *tensors: Any) -> list[Any]:
     """`call` holds the operator's full name and its arguments, with `{"input": i}` for each tensor."""
-    refusal = NotImplementedError(f"the op {attrs['name']} has no rule, and no kernel that can run here")
+    refusal = NotImplementedError(f"the op {attrs.get('name')} has no rule, and no kernel that can run here")
     try:
         import torch
 
         namespace, name, overload = attrs["call"][0].split(".")
         operator = getattr(getattr(getattr(torch.ops, namespace), name), overload)
-    except (ImportError, KeyError, AttributeError):
+    except (ImportError, KeyError, AttributeError, ValueError):
         raise refusal from None
     # A plan file may name any operator, so only pure functions of tensors are run.
     schema = operator._schema

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from costmodel.pipeline import BACKWARD, FORWARD, WEIGHT, Action
-from planner.graph.ir import BATCH, Tensor
+from planner.graph.ir import BATCH, Array, Tensor
 from planner.program.program import Crossing, Program, Visit
 from planner.program.schedules import SCHEDULES
 from planner.program.tasks import MICRO_BATCH_PHASES, Phase, Value
@@ -37,7 +37,7 @@ class Stage:
         }
         constants = ((program.graph.tensors[name], x) for name, x in program.graph.constants.items())
         self._constants = {
-            tensor: torch.tensor(x).to(rank.device, dtypes[program.geometry.dtype(tensor)]) for tensor, x in constants
+            tensor: _constant(x, dtypes[program.geometry.dtype(tensor)]).to(rank.device) for tensor, x in constants
         }
         self._last_phase = WEIGHT if SCHEDULES[program.schedule].splits_backward else BACKWARD
         self._flights: dict[tuple[int, int], _Flight] = {}
@@ -186,3 +186,11 @@ class Stage:
 
 def _carried(phase: int, crossings: Sequence[Crossing]) -> list[tuple[str, Value]]:
     return [(c.name, value) for c in crossings if (value := c.value if phase == FORWARD else c.gradient)]
+
+
+def _constant(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """A mask's least float stays finite in a narrower dtype, or multiplying it by zero would give NaN."""
+    x = torch.tensor(array)
+    if dtype.is_floating_point:
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).where(x.isfinite(), x)
+    return x.to(dtype)

@@ -1,6 +1,6 @@
 """From a capture to a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from cluster_specs.errors import InputError, warn
@@ -11,7 +11,7 @@ from planner.models.capture.blocks import divide
 from planner.models.capture.constants import ConstantFolder
 from planner.models.capture.flat import Capture, Value
 from planner.models.capture.flow import Flow
-from planner.models.capture.repeats import Fold, find_folds
+from planner.models.capture.repeats import find_folds
 from planner.models.capture.rewriting import Pattern, Rewriter
 from planner.models.capture.widening import Widener
 from planner.models.capture.writing import Writer
@@ -51,41 +51,46 @@ def to_graph(
     weights: Mapping[str, Array] | None = None,
     aliases: Mapping[str, str] | None = None,
     fold: bool = True,
+    rename: bool = False,
 ) -> Graph:
-    """The loss is taken on the first output. With `fold`, layers that repeat become one block."""
+    """The loss is taken on the first output.
+
+    With `fold`, layers that repeat become one block, if their parameters' names differ by a number alone. With
+    `rename` they do so in any case, and the names that had to go become aliases.
+    """
     if not capture.inputs or not capture.inputs[0].shape or not outputs:
         raise InputError(f"{name}: a model needs an output, and a first input whose first dimension is the batch.")
+    samples = capture.inputs[0].shape[0]
     length = next((value.shape[1] for value in capture.inputs if len(value.shape) > 1), 0)
-    for rewriter in (Rewriter(_PATTERNS_OF), ConstantFolder(_PATTERNS_OF, length)):
+    for rewriter in (Rewriter(_PATTERNS_OF), ConstantFolder(_PATTERNS_OF, samples, length)):
         capture, outputs = rewriter, rewriter.replay(capture, outputs)
-    write = _written if capture.inputs[0].shape[0] > 1 else _written_from_one_sample
-    graph = replace(write(capture, outputs, name, loss, fold), weights=weights, aliases=dict(aliases or {}))
+
+    def written(capture: Capture, outputs: Sequence[Value]) -> Graph:
+        flow = Flow(capture.needed(outputs), capture.inputs, outputs)
+        writer, folds = Writer(name, capture.inputs), find_folds(flow, rename) if fold else []
+        for block in divide(flow, folds):
+            writer.write(block)
+        renamed = {old: new for found in folds for old, new in found.aliases.items()}
+        tied = {alias: renamed.get(target, target) for alias, target in (aliases or {}).items()}
+        graph = writer.build([writer.ref(value) for value in outputs], loss, weights, renamed | tied)
+        # Only tokens are counted anew for another size. Samples would be counted from 0 in each micro-batch.
+        counted = {factor for node in graph.nodes if node.op == "positions" for factor in node.outputs[0].factors}
+        return replace(graph, fixed=graph.fixed | (counted - {SEQ}))
+
+    graph = _from_one_sample(capture, outputs, name, written) if samples == 1 else written(capture, outputs)
     if message := opaque_warning(graph):
         warn(message)
     return graph
 
 
-def _written(capture: Capture, outputs: Sequence[Value], name: str, loss: str, fold: bool) -> Graph:
-    flow, writer = Flow(capture.needed(outputs), capture.inputs, outputs), Writer(name, capture.inputs)
-    for block in divide(flow, find_folds(flow) if fold else []):
-        if isinstance(block, Fold):
-            writer.write_fold(block)
-        else:
-            writer.write_single(block)
-    graph = writer.build([writer.ref(value) for value in outputs], loss)
-    # Only tokens are counted anew for another size. Samples would be counted from 0 in each micro-batch.
-    counted = {factor for node in graph.nodes if node.op == "positions" for factor in node.outputs[0].factors}
-    return replace(graph, fixed=graph.fixed | (counted - {SEQ}))
-
-
-def _written_from_one_sample(capture: Capture, outputs: Sequence[Value], name: str, loss: str, fold: bool) -> Graph:
+def _from_one_sample(capture: Capture, outputs: Sequence[Value], name: str, written: Callable[..., Graph]) -> Graph:
     try:
         wide = Widener()
         wide_outputs = wide.replay(capture, outputs)
     except InputError as error:
         reason: str | None = str(error)
     else:
-        graph = _written(wide, wide_outputs, name, loss, fold)
+        graph = written(wide, wide_outputs)
         if not (reason := mixes_samples(graph)):
             return replace(graph, sizes={**graph.sizes, BATCH: 1}, example_batch=1)
     raise InputError(f"{name}: its batch of 1 cannot be followed ({reason}). Export it with a batch of 2 or more.")

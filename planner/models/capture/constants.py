@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from planner.graph.ir import Array
 from planner.models.capture.evaluation import compact
 from planner.models.capture.flat import Step, Value
 from planner.models.capture.rewriting import Pattern, Rewriter
@@ -15,9 +16,9 @@ _WORTH_LOOKING_AT = 2**20  # elements
 class ConstantFolder(Rewriter):
     """What is computed from the positions of a sequence of this `length` stays as ops, and so suits any length."""
 
-    def __init__(self, patterns: Mapping[str, Sequence[Pattern]], length: int) -> None:
+    def __init__(self, patterns: Mapping[str, Sequence[Pattern]], samples: int, length: int) -> None:
         super().__init__(patterns)
-        self._length = length
+        self._samples, self._length = samples, length
         self._positional: set[Value] = set()
 
     def copy_step(self, step: Step) -> Sequence[Value]:
@@ -41,8 +42,17 @@ class ConstantFolder(Rewriter):
                 result = self.op("shift", result, by=first) if first or value.dtype != "int64" else result
                 result = self.op("reshape", result, shape=array.shape) if array.ndim > 1 else result
             elif value not in self._positional or self._length not in array.shape:
-                result = self.constant(array)
+                result = self._once_for_all_samples(array)
         if result:
             return result if result.shape == value.shape else self.op("expand", result, shape=value.shape)
         assert value.step
         return super().copy_step(value.step)[value.step.outputs.index(value)]
+
+    def _once_for_all_samples(self, array: Array) -> Value:
+        """The batch may share the first dimension, as it does with the windows of an image."""
+        if array.ndim and 1 < self._samples < len(array) and len(array) % self._samples == 0:
+            tiles = array.reshape(self._samples, -1, *array.shape[1:])
+            if (tiles == tiles[:1]).all():
+                tiled = self.op("expand", self.constant(tiles[:1]), shape=tiles.shape)
+                return self.op("reshape", tiled, shape=array.shape)
+        return self.constant(array)

@@ -52,7 +52,7 @@ def norm_weight(c: Capture, y: Value) -> Value | None:
             and is_last_axis(norm, norm.attrs.get("axis", -1))
             and (weight.kind, weight.shape) == ("parameter", norm.shape[-1:])
         ):
-            return c.op(norm.op, *norm.inputs, weight, **norm.attrs, **offset)
+            return c.op(str(norm.op), *norm.inputs, weight, **norm.attrs, **offset)
     return None
 
 

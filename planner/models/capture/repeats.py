@@ -34,7 +34,10 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Fold:
-    """`parameters` and `carries` are keyed by what the first repeat reads: its name with `{i}`, and what it becomes."""
+    """`parameters` and `carries` are keyed by what the first repeat reads: its name with `{i}`, and what it becomes.
+
+    `aliases` leads from the name of a parameter that had to be renamed to its new one.
+    """
 
     start: int
     stop: int
@@ -43,6 +46,15 @@ class Fold:
     stretches: list[Stretch]
     parameters: dict[Value, str]
     carries: dict[Value, Value]
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {
+            value.name: name
+            for stretch, label in zip(self.stretches, self.labels)
+            for first, value in zip(self.stretches[0].reads, stretch.reads)
+            if first in self.parameters and (name := self.parameters[first].replace(INDEX, label)) != value.name
+        }
 
 
 def template(names: Sequence[str], labels: Sequence[str]) -> str | None:
@@ -54,12 +66,12 @@ def template(names: Sequence[str], labels: Sequence[str]) -> str | None:
     return None
 
 
-def find_folds(flow: Flow) -> list[Fold]:
+def find_folds(flow: Flow, rename: bool) -> list[Fold]:
     """The longest first, and of equals the one that starts last, which leaves an activation with its layer."""
     stretch = cache(lambda start, period: _stretch(flow, start, start + period))
 
     def fold_of(start: int, period: int, count: int) -> Fold | None:
-        return _fold(flow, start, period, [stretch(start + period * i, period) for i in range(count)])
+        return _fold(flow, start, period, [stretch(start + period * i, period) for i in range(count)], rename)
 
     queue = sorted((-count * period, period, -start) for start, period, count in _candidates(flow))
     taken, folds = np.zeros(len(flow.main), dtype=bool), list[Fold]()
@@ -110,7 +122,7 @@ def _stretch(flow: Flow, start: int, stop: int) -> Stretch:
     return Stretch(steps, reads, [(_token(step), [place[value] for value in step.inputs]) for step in steps])
 
 
-def _fold(flow: Flow, start: int, period: int, stretches: list[Stretch]) -> Fold | None:
+def _fold(flow: Flow, start: int, period: int, stretches: list[Stretch], rename: bool) -> Fold | None:
     if any(stretch.structure != stretches[0].structure for stretch in stretches):
         return None
     made, stop = [stretch.made for stretch in stretches], start + period * len(stretches)
@@ -142,12 +154,26 @@ def _fold(flow: Flow, start: int, period: int, stretches: list[Stretch]) -> Fold
                 return None
     if not own or not carries:
         return None
-    numbers = zip(*(re.findall(r"\d+", value.name) for value in own[0]))
-    labels = next((list(found) for found in numbers if len(set(found)) == len(stretches)), None)
-    names = {column[0]: name for column in own if labels and (name := template([v.name for v in column], labels))}
-    if not labels or len(names) < len(own):
-        return None
-    return Fold(start, stop, names[own[0][0]].partition(INDEX)[0] + INDEX, labels, stretches, names, carries)
+    labels, found = _numbering([[value.name for value in column] for column in own])
+    if not all(found):
+        if not rename:
+            return None
+        if sum(map(bool, found)) < 2:
+            labels, found = list(map(str, range(len(stretches)))), [None] * len(own)
+    name = next((one.partition(INDEX)[0] + INDEX for one in found if one), f"layers_from_{start}.{INDEX}")
+    names = {column[0]: one or f"{name}.parameter{at}" for at, (column, one) in enumerate(zip(own, found))}
+    return Fold(start, stop, name, labels, stretches, names, carries)
+
+
+def _numbering(columns: list[list[str]]) -> tuple[list[str], list[str | None]]:
+    """The numbers that tell most parameters' repeats apart, and each parameter's name in terms of them."""
+    candidates = (numbers for names in columns for numbers in zip(*(re.findall(r"\d+", name) for name in names)))
+    tried = [
+        (list(labels), [template(names, labels) for names in columns])
+        for labels in dict.fromkeys(candidates)
+        if len(set(labels)) == len(labels)
+    ]
+    return max(tried, key=lambda pair: sum(map(bool, pair[1])), default=([], [None] * len(columns)))
 
 
 def _named_apart(fold: Fold, taken: set[str]) -> Fold | None:

@@ -40,7 +40,7 @@ def merged_transposes(c: Capture, y: Value) -> Value | None:
 def transposed_weight(c: Capture, y: Value) -> Value | None:
     x, weight = y.inputs
     if weight.op == "transpose" and weight.inputs[0].kind == "parameter" and len(weight.shape) == 2:
-        return c.op("matmul", x, weight.inputs[0], **y.attrs | {"transpose_b": not y.attrs.get("transpose_b")})
+        return c.record("matmul", [x, *weight.inputs], y.attrs | {"transpose_b": not y.attrs.get("transpose_b")})[0]
     return None
 
 

@@ -36,14 +36,20 @@ class Writer(GraphBuilder):
             )
         return self._refs[value]
 
-    def write_single(self, block: Single) -> None:
+    def write(self, block: Single | Fold) -> None:
+        if isinstance(block, Fold):
+            self._write_fold(block)
+        else:
+            self._write_single(block)
+
+    def _write_single(self, block: Single) -> None:
         taken = {"loss", *(other.name for other in self._draft.blocks)}
         name = next(name for i in range(len(taken) + 1) if (name := block.name + f"_{i}" * bool(i)) not in taken)
         with self.block(name, block.role):
             for step in block.steps:
-                self._write(step, step.attrs, [value.name for value in step.outputs])
+                self._write_step(step, step.attrs, [value.name for value in step.outputs])
 
-    def write_fold(self, fold: Fold) -> None:
+    def _write_fold(self, fold: Fold) -> None:
         first, last = fold.stretches[0], fold.stretches[-1]
         for value in first.reads:
             if value not in fold.parameters:
@@ -57,14 +63,14 @@ class Writer(GraphBuilder):
             for steps in zip(*(stretch.steps for stretch in fold.stretches)):
                 names = [template([v.name for v in column], fold.labels) for column in zip(*(s.outputs for s in steps))]
                 fresh = all(name and name not in self._draft.tensors for name in names)
-                self._write(steps[0], _attrs_by_repeat(steps), [name for name in names if name and fresh])
+                self._write_step(steps[0], _attrs_by_repeat(steps), [name for name in names if name and fresh])
             return [self._refs[value] for value in fold.carries.values()]
 
         self.repeat(fold.name, fold.labels, body, *initial)
         self._refs.update(zip(fold.carries, initial))
         self._refs.update((end, self._refs[start]) for start, end in zip(first.made, last.made))
 
-    def _write(self, step: Step, attrs: dict[str, Any], names: Sequence[str]) -> None:
+    def _write_step(self, step: Step, attrs: dict[str, Any], names: Sequence[str]) -> None:
         inputs = [self.ref(value) for value in step.inputs]
         if step.op == "batch_norm":
             self._refs[step.outputs[0]] = self.batch_norm(*inputs, name=names[0] if names else None, **attrs)

@@ -191,7 +191,7 @@ FAMILIES = {
         | {"norm_topk_prob": True, "routed_scaling_factor": 2.5},
         _deepseek,
         lambda _: {"score": "sigmoid", "balanced": True},
-        only={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+        only=_NO_BALANCING_LOSS | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
     ),
     "gpt_oss": Family(
         _llama_keys(36, 2880, 2880, 64, 8, 201088, 131072, head_dim=64, rms_norm_eps=1e-5, attention_bias=True)

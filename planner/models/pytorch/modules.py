@@ -15,15 +15,22 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cluster_specs.errors import InputError, InputWarning
 from planner.graph.ir import BATCH, SEQ, Graph
+from planner.models.pytorch.experts import plannable_experts
 from planner.models.pytorch.programs import State, graph_of, state_of
 
 _LONGEST_EXPORT = 8192  # tokens; masks are looked at in full
 
 
 def graph_of_module(
-    module: torch.nn.Module, example: Any, name: str, loss: str | None, outputs: int | None = None, **fields: Any
+    module: torch.nn.Module,
+    example: Any,
+    name: str,
+    loss: str | None,
+    outputs: int | None = None,
+    keep_batch: bool = True,
+    origin: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """`example` is a tensor, a tuple of arguments or a dict of keywords. `fields` of the graph are overridden."""
+    """`example` is a tensor, a tuple of arguments or a dict of keywords. With `keep_batch` it is the default batch."""
     given = ((), dict(example)) if isinstance(example, Mapping) else (_as_tuple(example), {})
     tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
     if not tensors or not tensors[0].shape or any(0 in tensor.shape for tensor in tensors):
@@ -34,23 +41,28 @@ def graph_of_module(
         shapes = [(2, *shape[1:]) if shape[:1] == (1,) else shape for shape in shapes]
 
     def exported(shapes: list[tuple[int, ...]]) -> Graph:
-        program, state = _export(module, given, shapes, name)
-        graph = graph_of(program, state, name, loss, outputs)
-        if samples == 1:
-            if BATCH in graph.fixed:
-                raise InputError(
-                    f"{name} regroups its batch. Give example inputs of the size that you will train with."
-                )
-            graph = replace(graph, example_batch=1)
-        return replace(graph, at_length=at_length if SEQ in graph.sizes else None, **fields)
+        with torch.device("cpu"):  # the caller may still be inside `torch.device("meta")`
+            program, state = _export(module, given, shapes, name)
+            graph = graph_of(program, state, name, loss, outputs)
+        batch, length = shapes[0][0], graph.sizes.get(SEQ)
+        return replace(
+            graph,
+            example_batch=batch if BATCH in graph.fixed else samples if keep_batch else None,
+            origin=origin or {},
+            at_length=(lambda length: again(batch, length)) if length else None,
+            at_batch=(lambda batch: again(batch, length)) if BATCH in graph.fixed else None,
+        )
 
     @lru_cache(maxsize=8)
-    def at_length(length: int) -> Graph:
-        shown = length if SEQ in first.fixed else max(2, min(length, _LONGEST_EXPORT))
+    def again(batch: int, length: int | None) -> Graph:
+        shown = length if not length or SEQ in first.fixed else max(2, min(length, _LONGEST_EXPORT))
+        resized = [tensor.shape({**first.sizes, SEQ: shown or 1}) for tensor in first.inputs]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", InputWarning)  # they were given the first time
-            graph = exported([tensor.shape({**first.sizes, SEQ: shown}) for tensor in first.inputs])
-        if graph.sizes.get(SEQ) != shown or (shown != length and SEQ in graph.fixed):
+            graph = exported([(batch, *shape[1:]) if shape[:1] == shapes[0][:1] else shape for shape in resized])
+        if not length or (shown == length and graph.sizes.get(SEQ, length) == length):
+            return graph
+        if graph.sizes.get(SEQ) != shown or SEQ in graph.fixed:
             raise InputError(f"seq_len: {name} does not keep a sequence of {length} tokens. Try another length.")
         return replace(graph, sizes={**graph.sizes, SEQ: length})
 
@@ -71,7 +83,7 @@ def _export(module: torch.nn.Module, given: Any, shapes: list[tuple[int, ...]], 
     try:
         with _off_the_meta_device(module, device) as meta, warnings.catch_warnings(), redirect_stderr(StringIO()):
             warnings.simplefilter("ignore")
-            with torch.enable_grad():
+            with torch.enable_grad(), plannable_experts(module):
                 program = torch.export.export(module, args, kwargs, strict=False)
     except Exception as error:  # the model's own code runs, and may raise anything
         raise InputError(
@@ -87,7 +99,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def _off_the_meta_device(module: torch.nn.Module, device: torch.device) -> Iterator[State]:
-    """For a while, each meta tensor is one real zero, broadcast, so constants made on its device keep their values."""
+    """For a while, a meta weight is one real zero, broadcast, so constants made on its device keep their values."""
     places = [
         (f"{path}.{key}" if path else key, holder, key, tensor)
         for path, part in module.named_modules(remove_duplicate=False)
@@ -95,18 +107,19 @@ def _off_the_meta_device(module: torch.nn.Module, device: torch.device) -> Itera
         for key, tensor in holder.items()
         if isinstance(tensor, torch.Tensor) and tensor.is_meta
     ]
-    zeros: dict[int, Any] = {}
+    stand_ins: dict[int, Any] = {}
     try:
         for _, holder, key, tensor in places:
-            zero = torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
-            weight = isinstance(tensor, torch.nn.Parameter)
-            holder[key] = zeros.setdefault(
-                id(tensor), torch.nn.Parameter(zero, tensor.requires_grad) if weight else zero
-            )
+            if isinstance(tensor, torch.nn.Parameter):
+                zero = torch.zeros((), dtype=tensor.dtype, device=device).expand(tensor.shape)
+                stand_in: torch.Tensor = torch.nn.Parameter(zero, tensor.requires_grad)
+            else:  # a buffer may be written to
+                stand_in = torch.empty_like(tensor, device=device)
+            holder[key] = stand_ins.setdefault(id(tensor), stand_in)
         yield {name: tensor for name, _, _, tensor in places}
     finally:
         for _, holder, key, tensor in places:
-            holder[key] = tensor  # type: ignore[assignment]
+            holder[key] = tensor
 
 
 def _rebuilt_buffers(module: torch.nn.Module) -> State:
@@ -122,7 +135,7 @@ def _rebuilt_buffers(module: torch.nn.Module) -> State:
                 key: torch.full(x.shape, torch.nan if x.is_floating_point() else 0, dtype=x.dtype, device="cpu")
                 for key, x in lost.items()
             }
-            above[-1]._init_weights(twin)  # type: ignore[operator]
+            above[-1]._init_weights(twin)
             for key in part._non_persistent_buffers_set & set(lost):
                 if not (buffer := getattr(twin, key)).is_meta and not buffer.isnan().any():
                     found[f"{path}.{key}" if path else key] = buffer

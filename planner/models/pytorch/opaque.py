@@ -41,7 +41,7 @@ def _rowwise(operator: Any, arguments: Mapping[str, Any], inputs: Sequence[Value
     name, rank, rows = operator.overloadpacket.__name__, len(shapes[0]), shapes[0][:1]
     if not inputs or not rows or any(shape[:1] != rows for shape in shapes):
         return []
-    if torch.Tag.pointwise in operator.tags or name in ("floor_divide", "feature_dropout", "bucketize"):
+    if torch.Tag.pointwise in operator.tags or name in ("floor_divide", "bucketize", "rand_like", "randn_like"):
         return [at for at, value in enumerate(inputs) if len(value.shape) == rank and value.shape[:1] == rows]
     if operator.namespace != "aten" or inputs[0].shape[:1] != rows:
         return []

@@ -46,7 +46,7 @@ def from_transformers(settings: Mapping[str, Any], loss: str | None, name: str, 
     has_head = not architecture.__name__.endswith("Model") or "LMHead" in architecture.__name__
     arguments = _example(torch, model, source), name, loss or ("cross_entropy" if has_head else "mse")
     origin = {"kind": "transformers", "architecture": architecture.__name__}
-    fields: dict[str, Any] = {"outputs": 1 if has_head else None, "example_batch": None, "origin": origin}
+    fields: dict[str, Any] = {"outputs": 1 if has_head else None, "keep_batch": False, "origin": origin}
     try:
         graph = graph_of_module(model.train(), *arguments, **fields)
     except InputError:  # some models draw lots for skipping a layer, which is a branch on data
@@ -100,12 +100,13 @@ def _example(torch: Any, model: Any, source: str) -> dict[str, Any]:
 
 
 def with_checkpoint(graph: Graph, folder: str, digest: str) -> Graph:
-    origin, at_length = {**graph.origin, "path": folder, "hash": digest}, graph.at_length
+    origin, at_length, at_batch = {**graph.origin, "path": folder, "hash": digest}, graph.at_length, graph.at_batch
     return replace(
         graph,
         origin=origin,
         weights=checkpoint_weights(origin),
         at_length=at_length and (lambda length: with_checkpoint(at_length(length), folder, digest)),
+        at_batch=at_batch and (lambda batch: with_checkpoint(at_batch(batch), folder, digest)),
     )
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
-from torch.fx import Node
 
 from cluster_specs.errors import InputError, warn
 from planner.graph.ir import FLOAT, Array, Graph
 from planner.models.capture import Capture, Value, to_graph
+from planner.models.pytorch.mutations import without_hidden_writes
 from planner.models.pytorch.translation import Translator, described, size_of, to_numpy
 
 State = Mapping[str, torch.Tensor]
@@ -44,8 +44,7 @@ def state_of(program: ExportedProgram) -> State:
 
 def graph_of(program: ExportedProgram, state: State, name: str, loss: str | None, outputs: int | None = None) -> Graph:
     """With a number of `outputs`, only so many are kept."""
-    if _writes_through_views(program):
-        program = program.run_decompositions({})
+    program = without_hidden_writes(program)
     signature, capture = program.graph_signature, Capture()
     sources = _Sources(capture, state, signature.input_specs)
     operands: list[Any] = []
@@ -127,18 +126,3 @@ def _usual_loss(capture: Capture, outputs: list[Value]) -> str:
     lookups = [step.inputs for step in capture.steps if step.op == "embedding"]
     scores = [(*ids.shape, table.shape[0]) for ids, table in lookups if not ids.static]
     return "cross_entropy" if outputs and outputs[0].shape in scores else "mse"
-
-
-def _writes_through_views(program: ExportedProgram) -> bool:
-    """Whether something is changed in place and then read under another name."""
-    place = {node: at for at, node in enumerate(program.graph.nodes)}
-    sharing: dict[Node, list[Node]] = {}
-    for node in place:
-        schema, first = getattr(node.target, "_schema", None), node.args[0] if node.args else None
-        alias = schema.arguments[0].alias_info if schema and schema.arguments else None
-        shares = isinstance(first, Node) and (alias is not None or getattr(node.target, "__name__", "") == "getitem")
-        sharing[node] = sharing[first] if shares else []  # type: ignore[index]
-        if alias and alias.is_write and any(place[user] > place[node] for old in sharing[node] for user in old.users):
-            return True
-        sharing[node].append(node)
-    return False

@@ -50,7 +50,7 @@ def _functional(target: Any) -> Any:
     if target.namespace != "aten" or not name.endswith("_") or not target._schema.is_mutable:
         return target
     twin = getattr(torch.ops.aten, name.replace("__i", "__") if name.startswith("__i") else name[:-1], None)
-    return getattr(twin, target._overloadname, target)
+    return getattr(twin, target._overloadname or "default", None) or getattr(twin, "p", target)  # bernoulli_'s is p
 
 
 def _needed(module: GraphModule, wanted: int | None, skip: int) -> Iterator[Node]:
@@ -82,7 +82,7 @@ class Translator:
             else:
                 if stack := node.meta.get("nn_module_stack"):
                     self._capture.scope = list(stack.values())[-1][0]
-                read = [user.args[1] for user in node.users if user in needed and user.target is operator.getitem]
+                read: list[Any] = [u.args[1] for u in node.users if u in needed and u.target is operator.getitem]
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = self._call(node, args, dict(kwargs), 1 + max(read, default=0))
         outputs = tree_leaves(module.graph.output_node().args[0])[skip:][:wanted]
@@ -93,7 +93,7 @@ class Translator:
         if target is operator.getitem:
             return args[0][args[1]]
         if isinstance(target, torch._ops.HigherOrderOperator):
-            return self._region(target.name(), args)
+            return self._region(target.__name__, args)
         examples = [leaf for leaf in tree_leaves(example) if isinstance(leaf, torch.Tensor)]
         if not examples:
             return size_of(example)
@@ -123,7 +123,7 @@ class Translator:
         return [ATEN["detach"](call, result) if isinstance(result, Value) else result for result in results]
 
     def _from_table(self, call: Call, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        row = ATEN.get(target.overloadpacket.__name__) if target.namespace == "aten" else None
+        row = ATEN.get(target.overloadpacket.__name__) if target.namespace in ("aten", "plan_model") else None
         options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
         if row is None or 0 in call.shape:
             raise NoRuleError
@@ -189,7 +189,6 @@ _signature = cache(inspect.signature)
 
 @cache
 def _decompositions() -> dict[Any, Any]:
-    from torch._decomp import core_aten_decompositions
+    from torch._decomp import decomposition_table
 
-    table = core_aten_decompositions()
-    return {op: table[op] for op in table.decomp_table if op.overloadpacket.__name__ not in ATEN}
+    return {op: rule for op, rule in decomposition_table.items() if str(op).split(".")[-2:][0] not in ATEN}

@@ -63,7 +63,7 @@ def test_what_is_left_out_is_said():
         ("lama-3-8b", "Did you mean 'llama-3-8b'"),
         (str(CONFIGS / "tiny-lama.json"), "Did you mean 'tiny-llama.json'"),
         (str(CONFIGS), "config.json: no such file"),
-        (__file__, "not valid JSON"),
+        (str(CONFIGS.parents[1] / "pyproject.toml"), "not valid JSON"),
         (3, "not int"),
         ({"hidden_size": 8}, "model_type is missing"),
         (LLAMA | {"hidden_size": 60}, "does not divide into 8"),

@@ -7,7 +7,8 @@ from typing import Any
 
 from planner.graph.ir import FLOAT
 from planner.models.capture import Value
-from planner.models.pytorch.aten.table import ATEN, Call, require, row
+from planner.models.capture.matching import either_way, number
+from planner.models.pytorch.aten.table import ATEN, Call, NoRuleError, require, row
 
 _SAME_NAME = "abs cos erf exp log neg reciprocal relu rsqrt sigmoid silu sin sqrt square tanh maximum minimum"
 _COMPARISONS = {
@@ -87,6 +88,28 @@ ATEN["hardtanh"] = lambda t, x, low=-1, high=1: _clamp(t, x, low, high)
 @row("dropout native_dropout")
 def _dropout(t: Call, x: Value, rate: float, train: bool | None) -> Value:
     return x if train is False else t.op("dropout", x, rate=rate)
+
+
+@row("feature_dropout")
+def _feature_dropout(t: Call, x: Value, rate: float, train: bool) -> Value:
+    channels = (*x.shape[:2], *[1] * (len(x.shape) - 2))
+    return t.op("mul", x, t.op("dropout", t.expand(1.0, channels), rate=rate)) if train else x
+
+
+@row("bernoulli")
+def _bernoulli(t: Call, like: Value, chance: Any) -> Value:
+    """Stochastic depth draws its mask so. As dropout, it is the same under every layout."""
+    require(isinstance(chance, float))
+    return t.op("scale", t.op("dropout", t.expand(1.0), rate=1 - chance), by=chance)
+
+
+@row("floor")
+def _floor(t: Call, x: Value) -> Any:
+    """Only of a uniform draw plus a chance, which is another way to draw that mask."""
+    for draw, chance in either_way(x, "add"):
+        if draw.op == "opaque" and draw.attrs["name"] == "aten.rand":
+            return _bernoulli(t, x, number(chance))
+    raise NoRuleError
 
 
 @row("detach")

@@ -22,6 +22,8 @@ row("log_softmax _log_softmax")(lambda t, x, dim, *_: t.op("log_softmax", x, axi
 ATEN.update(
     linear=lambda t, x, weight, bias=None: _plus(t, t.op("matmul", x, weight, transpose_b=True), bias),
     einsum=lambda t, equation, operands, path=None: t.op("einsum", *operands, equation=equation),
+    dispatch=lambda t, tokens, mask, k: t.op("dispatch", tokens, mask, k=k),
+    combine=lambda t, results, gates: t.op("combine", results, gates),
 )
 
 

@@ -48,7 +48,7 @@ def _cat(t: Call, parts: Sequence[Value], dim: int = 0) -> Value:
 
 
 @row("stack")
-def _stack(t: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+def _stack(t: Call, parts: Sequence[Value], dim: int = 0) -> Any:
     return _cat(t, [t.op("unsqueeze", part, axes=[dim]) for part in parts], dim)
 
 
@@ -116,6 +116,6 @@ def _triangle(t: Call, x: Value, kept: Any) -> Value:
 
 
 ATEN.update(
-    tril=lambda t, x, diagonal=0: _triangle(t, x, np.tri(*x.shape[-2:], k=diagonal, dtype=bool)),
-    triu=lambda t, x, diagonal=0: _triangle(t, x, ~np.tri(*x.shape[-2:], k=diagonal - 1, dtype=bool)),
+    tril=lambda t, x, diagonal=0: _triangle(t, x, np.tri(x.shape[-2], x.shape[-1], diagonal, dtype=bool)),
+    triu=lambda t, x, diagonal=0: _triangle(t, x, ~np.tri(x.shape[-2], x.shape[-1], diagonal - 1, dtype=bool)),
 )

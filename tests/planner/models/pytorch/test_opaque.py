@@ -1,0 +1,74 @@
+"""Ops without a rule."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cluster_specs.errors import InputWarning
+from planner import Plan, estimate, load_model, plan, validate
+from planner.graph.analysis import forward_matmul_flops, mixes_samples, unsupported_ops
+from planner.ops.opaque import call_in_torch
+from tests.planner.models.pytorch.oracle import Formula, assert_trains_alike, floats, jittered
+
+
+@torch.library.custom_op("elsewhere::mystery", mutates_args=())
+def mystery(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+mystery.register_fake(torch.empty_like)
+
+
+def around(function):
+    return jittered(Formula(lambda m, x: m.b(function(m.a(x))), a=nn.Linear(4, 6), b=nn.Linear(6, 2)))
+
+
+def loaded(module, example):
+    with pytest.warns(InputWarning) as caught:
+        model = load_model(module, example_inputs=example)
+    assert len(caught) == 1
+    return model, str(caught[0].message)
+
+
+def test_an_op_along_the_features_is_cut_by_batch(tmp_path):
+    module = around(lambda y: y.cummax(1).values.sort(-1).values.cummax(1).values)
+    model, warning = loaded(module, floats(2, 4))
+    assert "aten.cummax (2 times), aten.sort" in warning
+    assert "216 bytes" in warning  # three times 6 numbers in, and 6 numbers and 6 indices out
+    assert (unsupported_ops(model), mixes_samples(model)) == (["aten.cummax", "aten.sort"], None)
+    result = estimate(model, "1x4xH100", global_batch=8, tp=2)
+    assert_trains_alike(result, module, (floats(8, 4),))
+    result.save(tmp_path / "plan.json")
+    assert validate(Plan.load(tmp_path / "plan.json")).passed
+
+
+def test_an_op_along_the_batch_sees_all_of_it():
+    module = around(lambda y: y.cummax(0).values)
+    model, warning = loaded(module, floats(4, 4))
+    assert "whole batch" in warning
+    assert_trains_alike(estimate(model, "1x4xH100", tp=2), module, (floats(4, 4),))
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(mystery, "elsewhere.mystery"), (lambda y: y + torch.randn_like(y), "aten.randn_like")]
+)
+def test_an_op_that_cannot_run_is_never_passed(function, name):
+    model, warning = loaded(around(function), floats(4, 4))
+    result = validate(plan(model, "1x2xH100"))
+    assert result.passed is None
+    assert name in warning
+    assert name in result.reason
+
+
+def test_its_matrix_products_are_counted():
+    module = jittered(Formula(lambda m, x: F.pad(m.up(x), (1, 1, 1, 1), "reflect"), up=nn.ConvTranspose2d(3, 4, 2, 2)))
+    model, _ = loaded(module, floats(2, 3, 5, 5))
+    assert forward_matmul_flops(model, {**model.sizes, "batch": 6}) == 2 * 6 * 3 * 4 * 2 * 2 * 5 * 5
+    assert_trains_alike(estimate(model, "1x2xH100", global_batch=6), module, (floats(6, 3, 5, 5),))
+
+
+@pytest.mark.parametrize("operator", ["aten.add_.Tensor", "aten.save.default", "os.system.default", "nonsense"])
+def test_only_pure_functions_of_tensors_are_called(operator):
+    with pytest.raises(NotImplementedError):
+        call_in_torch({"name": "x", "call": [operator, {"self": {"input": 0}, "other": 1}]}, torch.ones(1))
