@@ -173,7 +173,9 @@ def _numbering(columns: list[list[str]]) -> tuple[list[str], list[str | None]]:
         for labels in dict.fromkeys(candidates)
         if len(set(labels)) == len(labels)
     ]
-    return max(tried, key=lambda pair: sum(map(bool, pair[1])), default=([], [None] * len(columns)))
+    if not tried:
+        return [], [None] * len(columns)
+    return max(tried, key=lambda pair: sum(map(bool, pair[1])))
 
 
 def _named_apart(fold: Fold, taken: set[str]) -> Fold | None:

@@ -29,7 +29,8 @@ def without_hidden_writes(program: ExportedProgram) -> ExportedProgram:
         for part in program.graph_module.modules():
             if isinstance(part, GraphModule):
                 _mark_detached(part)
-        return program.run_decompositions({})
+        functional: ExportedProgram = program.run_decompositions({})
+    return functional
 
 
 def _writes_through_views(module: GraphModule) -> bool:
