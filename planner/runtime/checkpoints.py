@@ -23,7 +23,7 @@ class Boxes(torch.Tensor):
         self.blocks = {torch.Size(start): local[window] for start, window in storage.boxes()}
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<{len(self.blocks)} blocks of a weight of shape {tuple(self.shape)}>"
 
     @classmethod

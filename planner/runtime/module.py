@@ -104,8 +104,8 @@ class ParallelModule(nn.Module):
         for alias, name in plan.graph.aliases.items():
             if name in self._storages:
                 self._register(alias, self.get_parameter(name))
-        self.register_state_dict_post_hook(_describe_for_checkpoint)
-        self.register_load_state_dict_pre_hook(_restore_from_checkpoint)
+        self.register_state_dict_post_hook(_describe_for_checkpoint)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_restore_from_checkpoint)  # type: ignore[no-untyped-call]
 
     def forward_backward(self, inputs: Sequence[torch.Tensor], labels: torch.Tensor | None = None) -> torch.Tensor:
         """Run one global batch in the plan's schedule, add its gradients to `.grad`, and return its loss."""

@@ -88,9 +88,9 @@ class Tape:
             saved.append(_Saved(tensor))
             return saved[-1]
 
-        anchor = torch.empty(0, requires_grad=True)
+        enter: Callable[..., torch.Tensor] = partial(_Entrance.apply, torch.empty(0, requires_grad=True))
         with torch.enable_grad(), saved_tensors_hooks(pack, partial(_Saved.restored, operands=self._given)):
-            entered = [_Entrance.apply(anchor, x) if at in wanted else x for at, x in enumerate(inputs)]
+            entered = [enter(x) if at in wanted else x for at, x in enumerate(inputs)]
             outputs = kernel(*entered)
             self._inputs = {at: get_gradient_edge(entered[at]) for at in wanted}
             self._outputs = {at: get_gradient_edge(y) for at, y in enumerate(outputs) if y.requires_grad}

@@ -72,7 +72,7 @@ def _changes_scores(site: Site) -> bool:
 def _attention(site: Site, q: Tensor, k: Tensor, v: Tensor, *fourth: Tensor) -> Tensor:
     q, k, v = (heads_first(site, x) for x in (q, k, v))
     if _changes_scores(site):
-        return heads_first(site, _Blockwise.apply(site, q, k, v, *fourth))
+        return heads_first(site, _Blockwise.apply(site, q, k, v, *fourth))  # type: ignore[no-untyped-call]
     region, mask = _region(site, site.attr("window")), fourth[0] if fourth else None
     if region != _Region() and (fourth or region != _Region(causal=True)):
         visible = _visible(site, _distances(site, q.device))
