@@ -104,7 +104,9 @@ def checked_sharding(graph: Graph, job: Job, mesh: Mesh, sequence_parallel: bool
         raise InputError(f"sequence_parallel: {graph.name} has no sequence that {tp * cp} devices can share.")
     style = context_style if cp > 1 else "all-gather"
     sharding = standard_sharding(graph, without_stages(mesh), job.seq_len, sequence_parallel and tp > 1, style)
-    used = {axis for weight in large_weights(graph) for axis in sharding.layout(weight).cut_axes}
+    # Experts may dwarf all other weights, and those are what tp is for when etp is smaller.
+    weights = graph.parameters if etp < tp else large_weights(graph)
+    used = {axis for weight in weights for axis in sharding.layout(weight).cut_axes}
     if not used >= set(mesh.axes("tp")):
         raise InputError(f"tp: the weights of {graph.name} cannot be split {tp} ways. Use a smaller tp.")
     return sharding

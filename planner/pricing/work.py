@@ -49,10 +49,9 @@ def call_work(call: Call, place: Place, cause: str = "compute") -> Work:
     if call.ring:
         travelling = call.node.labels(op.rotates or "")[0]
         site.local[travelling] = -(-site.local[travelling] // hops)
-    routed = geometry.mesh.axes("ep") and all(
-        tensor.density < 1 for tensor in (call.node.inputs[0], *call.node.outputs)
-    )
-    name = ROUTED if routed else op.name
+    # Routed tokens lie expert by expert, and devices that hold different experts get uneven shares of them.
+    routed = all(tensor.density < 1 for tensor in (call.node.inputs[0], *call.node.outputs))
+    name = ROUTED if routed and call.node.rule.output_labels[0][0] in site.cuts else op.name
     launched = op.backward_kernels(site, call.gradient) if call.gradient else op.forward_kernels(site)
     kernels = tuple([Kernel(*kernel[:5], name) for kernel in launched])
     if not call.ring:

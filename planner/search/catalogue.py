@@ -1,11 +1,18 @@
 """The profiles of one space, each made when it is first asked for."""
 
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from math import gcd
+
+import numpy as np
+
 from cluster_specs.errors import InputError
-from planner.graph.ir import BATCH, Array
+from planner.graph.ir import BATCH, SEQ, Array
 from planner.search import shardings
-from planner.search.bounds import Arithmetic
+from planner.search.arithmetic import Arithmetic
 from planner.search.op_choices import Terms
-from planner.search.profiles import Profile, Profiler, Stored, sketch
+from planner.search.profiles import Profile, Profiler, Stored, Totals, Weights, sketch
 from planner.search.space import Family, Frame, Pipeline, Space, Storage
 from planner.sharding.sharding import Sharding
 from spmd_rules import Mesh
@@ -20,9 +27,10 @@ class Catalogue:
     def __init__(self, space: Space) -> None:
         self.space, self.arithmetic = space, Arithmetic(space)
         self.faults: list[str] = []
-        self._profiler = Profiler(self.arithmetic.device_pricer)
+        self._profiler = Profiler(self.arithmetic.device_pricers)
         self._profiles: dict[tuple[Family, int], Profile | None] = {}
         self._shardings: dict[tuple[Sharding, int], Sharding | None] = {}
+        self._routed_s: dict[tuple[Family, int], Array | None] = {}
         self.large = space.job.global_batch if BATCH in space.graph.fixed else _LARGE_MICRO_BATCH
 
     def of(self, family: Family, micro_batch: int) -> Profile | None:
@@ -40,6 +48,57 @@ class Catalogue:
                 self.faults.append(str(error))
         return self._profiles[key]
 
+    @lru_cache(maxsize=1 << 15)  # noqa: B019  (it lives as long as its search)
+    def rough(self, family: Family, micro_batch: int) -> Profile | None:
+        """No slower and no larger than the family's profile, and put together from parts that many families share.
+
+        Outside the experts, time does not depend on ep and etp; inside, it depends only on those and the tokens.
+        """
+        if (dense := self._stand_in(family)) == family or not (base := self.of(dense, micro_batch)):
+            return self.of(dense, micro_batch)
+        # Tokens that tp already replicates need not be gathered for etp.
+        etp = family.etp // (gcd(family.etp, family.tp) if family.sharding == "plain" else 1)
+        share = family.tp * family.cp
+        counted = share if micro_batch != self.large else 1
+        tokens = -(-micro_batch * (self.space.job.seq_len or 1) // counted)
+        routed_s = self._experts_s(Family(1, 1, family.ep, etp, "plain", "all-gather", family.recompute), tokens)
+        if routed_s is None:
+            return None
+        parts = family.ep * family.etp
+        forward_s, backward_s = np.array(base[:2]) - base.routed_s[:2] + routed_s[:2] * (counted / share)
+        adding_s = base.adding_s - base.routed_s[2] * (1 - 1 / parts)
+        times_s = np.array([forward_s, backward_s, adding_s]) @ self.arithmetic.repeats
+        return base._replace(
+            forward_s=forward_s,
+            backward_s=backward_s,
+            adding_s=adding_s,
+            weights=_with_experts_split(base.weights, parts),
+            totals=Totals(*times_s.tolist(), base.totals.kept_nbytes),
+        )
+
+    def _stand_in(self, family: Family) -> Family:
+        """The family with its experts left whole, if its profile can be put together from that one's."""
+        space = self.space
+        separable = space.expert_degrees and space.job.seq_len and not space.graph.fixed & {BATCH, SEQ}
+        standard = family.sharding != "searched" and not space.given.pins
+        return family._replace(ep=1, etp=1) if separable and standard else family
+
+    def _experts_s(self, family: Family, tokens: int) -> Array | None:
+        if (key := (family, tokens)) not in self._routed_s:
+            self._routed_s[key] = None
+            with suppress(InputError):
+                mesh = self.space.smallest_mesh(family)
+                plan = sketch(self.space, mesh, 1, shardings.standard(self.space, family, mesh))
+                plan = replace(plan, job=replace(plan.job, seq_len=tokens))
+                self._routed_s[key] = self._profiler.routed_s(plan, family.recompute)
+        return self._routed_s[key]
+
+    def saves_memory(self, family: Family) -> bool:
+        """Whether its kind of recompute is of any use. Beside flash attention, selective is not."""
+        fastest = family._replace(recompute=self.space.recompute_modes[0])
+        own, other = (self.of(self._stand_in(one), self.large) for one in (family, fastest))
+        return family == fastest or bool(own and other and own.totals.kept_nbytes < other.totals.kept_nbytes)
+
     def exact(self, frame: Frame, pipeline: Pipeline, storage: Storage) -> tuple[Profile, Stored] | None:
         mesh = self.space.mesh(frame.family, frame.dp, frame.pp, storage.zero_group)
         sharding, rough = (
@@ -52,17 +111,22 @@ class Catalogue:
         return self._profiler.exact(plan, frame.family.recompute, storage, rough)
 
     def lagging_nbytes(self, frame: Frame) -> Array:
-        family = frame.family
+        family = self._stand_in(frame.family)
+        return frame.micro_batch / self.samples(family, self.large) * self._lagging_nbytes(family)
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def _lagging_nbytes(self, family: Family) -> Array:
         sharding = self._sharding(family, self.large)
         assert sharding
         plan = sketch(self.space, self.space.smallest_mesh(family), self.large, sharding, "zero-bubble")
-        scale = frame.micro_batch / self.samples(family, self.large)
-        return scale * self._profiler.lagging_nbytes(plan, family.recompute)
+        return self._profiler.lagging_nbytes(plan, family.recompute)
 
     def samples(self, family: Family, micro_batch: int) -> int:
         """Those that a profile is for. A graph whose batch is fixed has it all on the smallest mesh."""
+        if BATCH not in self.space.graph.fixed:
+            return micro_batch
         mesh = self.space.smallest_mesh(family)
-        return self.large // mesh.size(mesh.axes("dp")) if BATCH in self.space.graph.fixed else micro_batch
+        return self.large // mesh.size(mesh.axes("dp"))
 
     def _sharding(self, family: Family, micro_batch: int, mesh: Mesh | None = None) -> Sharding | None:
         space, mesh = self.space, mesh or self.space.smallest_mesh(family)
@@ -74,3 +138,8 @@ class Catalogue:
             found = shardings.searched(space, base, mesh, micro_batch, self.arithmetic.device, Terms(steps))
             self._shardings[key] = found[0][0] if found else None
         return self._shardings[key]
+
+
+@lru_cache(maxsize=4096)
+def _with_experts_split(weights: Weights, parts: int) -> Weights:
+    return tuple((dense, tuple(nbytes / parts for nbytes in experts)) for dense, experts in weights)

@@ -38,7 +38,7 @@ class Search:
         self.priced, self.unproved_s = 0, inf
         self.solved = Counter[Frame]()
         self.stopped = False
-        self.families = [family for family in space.families() if any(space.frames(family))]
+        self.families = list(space.dense_families())
         modes = space.recompute_modes
         self.layouts = Explorer(self.profiles, (f._replace(recompute=mode) for f in self.families for mode in modes))
         self.promises = Explorer(self.profiles, self._solvable_families(), relaxed=True)
@@ -107,11 +107,9 @@ class Search:
         """Tables for two model axes are slow to build, so unless pins need them, such meshes are ranked as standard."""
         space, found = self.space, []
         for family in self.families:
-            by_op = (
-                space.engine.per_op_layouts and family.tp > 1 and family.cp * family.ep == 1 and family.etp == family.tp
-            )
+            by_op = space.engine.per_op_layouts and family.tp > 1 and family.cp == 1
             try:
-                axes = len(space.smallest_mesh(family).axes("tp"))
+                axes = len(space.smallest_mesh(family._replace(etp=family.tp)).axes("tp"))
             except InputError:
                 continue
             if (by_op and axes == 1) or (
@@ -190,14 +188,11 @@ class Search:
             runners_up = sorted([self.standard[0], *runners_up], key=lambda plan: plan.estimate.step_time_s)
         open_s = min(self.layouts.bound_s, self.promises.bound_s) if self.stopped else inf
         gap = 1 - min(open_s, self.unproved_s) / best.estimate.step_time_s
-        meshes = len(
-            {(frame.dp, frame.pp, *family[:4]) for family in self.families for frame in self.space.frames(family)}
-        )
         freedoms = "per-op layouts, " * self.space.engine.per_op_layouts + "stages, ZeRO and recompute"
         solves = self.solved.total()
         space = (
-            f"{'some' if self.stopped else 'all'} standard layouts on {meshes} mesh{'es' * (meshes > 1)}; {freedoms} "
-            f"on the most promising{f' {solves}' * (solves > 1)}"
+            f"{'some' if self.stopped else 'all'} standard layouts; {freedoms} "
+            f"on the {f'{solves} ' * (solves > 1)}most promising"
         )
         status = "feasible" if self.stopped or gap > _PROVED else "optimal"
         record = SearchRecord(

@@ -36,12 +36,12 @@ class Explorer:
             relaxed,
         )
         self.closest: dict[Frame, float] = {}
-        self._busy_s: dict[tuple[object, ...], dict[tuple[int, ...], float]] = {}
+        self._busy_s: dict[tuple[object, ...], dict[tuple[int, int], float]] = {}
         self.latest: Lead | None = None
         self._exact: dict[tuple[Frame, Storage, bool], Reckoning | None] = {}
         self._ties = count()
         self._heap: list[tuple[float, int, Lead | Callable[[], None]]] = []
-        for family in sorted(families, key=lambda f: (f.recompute != "none", f.tp * f.cp * f.ep * f.etp)):
+        for family in sorted(families, key=lambda f: (f.recompute != "none", f.tp * f.cp)):
             self._push(0.0, partial(self._open_family, family, 0.0))
 
     @property
@@ -67,28 +67,30 @@ class Explorer:
             for c in (family.context_style, "")
             for m in (family.recompute, "none")
         }:
-            for degrees, busy_s in self._busy_s.get((sharding, style, mode), {}).items():
-                if busy_s > bound_s and not any(own % other for own, other in zip(family[:4], degrees)):  # type: ignore[operator]
+            for (tp, cp), busy_s in self._busy_s.get((sharding, style, mode), {}).items():
+                if busy_s > bound_s and family.tp % tp == family.cp % cp == 0:
                     bound_s = busy_s
         return bound_s
 
-    def _open_family(self, family: Family, known_s: float) -> None:
-        if (inherited_s := self._inherited_s(family)) > known_s:
-            self._push(inherited_s, partial(self._open_family, family, inherited_s))
+    def _open_family(self, dense: Family, known_s: float) -> None:
+        if (inherited_s := self._inherited_s(dense)) > known_s:
+            self._push(inherited_s, partial(self._open_family, dense, inherited_s))
             return
-        if not (profile := self.profiles.of(family, self.profiles.large)):
-            return
-        sample_s = sum(profile.totals[:2]) / self.profiles.samples(family, self.profiles.large)
-        samples_a_device = self.space.job.global_batch * family.tp * family.cp / self.space.cluster.devices
-        busy_s = _SAFETY * sample_s * samples_a_device * self.arithmetic.slowdown
-        kind = family.sharding * (family.tp > 1), family.context_style * (family.cp > 1), family.recompute
-        self._busy_s.setdefault(kind, {})[family[:4]] = busy_s
-        self._push(max(busy_s, known_s), partial(self._list_frames, family))
+        profiles, bounds_s = self.profiles, []
+        samples_a_device = self.space.job.global_batch * dense.tp * dense.cp / self.space.cluster.devices
+        for family in self.space.with_experts(dense):
+            if (profile := profiles.rough(family, profiles.large)) and profiles.saves_memory(family):
+                sample_s = sum(profile.totals[:2]) / profiles.samples(family, profiles.large)
+                bounds_s.append(_SAFETY * sample_s * samples_a_device * self.arithmetic.least_slowdown(profile.paces))
+                self._push(max(bounds_s[-1], known_s), partial(self._list_frames, family))
+        if bounds_s:
+            kind = dense.sharding * (dense.tp > 1), dense.context_style * (dense.cp > 1), dense.recompute
+            self._busy_s.setdefault(kind, {})[dense.tp, dense.cp] = min(bounds_s)
 
     def _reckon(self, frame: Frame, micro_batch: int) -> Reckoning | None:
         """From the profiles at this micro-batch."""
         family = frame.family
-        fast, lean = (self.profiles.of(one, micro_batch) for one in (family, self._leanest(family)))
+        fast, lean = (self.profiles.rough(one, micro_batch) for one in (family, self._leanest(family)))
         scale = frame.micro_batch / self.profiles.samples(family, micro_batch)
         return Reckoning(self.arithmetic, frame, fast, lean, scale) if fast and lean else None
 

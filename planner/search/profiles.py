@@ -1,7 +1,8 @@
 """What a layer of each block costs under a family, from the block's real program on the smallest mesh that has it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from costmodel.timeline import Pricer
 from planner.decisions import Chunk, Decisions
-from planner.graph.ir import INDEX, Array, Block, Graph
+from planner.graph.ir import INDEX, Array, Block, Graph, Tensor
 from planner.ops.site import Geometry
 from planner.pricing.buffers import BlockMemory, block_memory
 from planner.pricing.extras import prefetched_nbytes
@@ -17,9 +18,10 @@ from planner.pricing.simulation import block_seconds
 from planner.pricing.work import Place, nbytes_of, task_work
 from planner.program.lowering import lower_block, settings_of, shared_uses
 from planner.program.passes.settings import SharedUse
-from planner.program.tasks import STEP_PHASES, BlockProgram, Kind, Phase
+from planner.program.tasks import STEP_PHASES, BlockProgram, Kind, Phase, Task
 from planner.search.space import Space, Storage
 from planner.sharding.sharding import Sharding
+from planner.sharding.standard import expert_weights
 from spmd_rules import Mesh
 
 Weights = tuple[tuple[tuple[float, ...], ...], ...]
@@ -37,7 +39,8 @@ class Profile(NamedTuple):
     """By block, for one micro-batch, without any traffic of parameters or their gradients.
 
     Adding whole gradients into their accumulators is timed apart, since from ZeRO 2 on only shards are added.
-    `deferred_s` is the part of the backward pass that a schedule may put off, if that is known.
+    `routed_s` is the experts' share of those three times, and `deferred_s` the part of the backward pass that a
+    schedule may put off, if that is known. Times are on the fastest device; `paces` has each kind's relative to it.
     """
 
     forward_s: Array
@@ -48,6 +51,8 @@ class Profile(NamedTuple):
     entering_nbytes: Array
     weights: Weights
     totals: Totals
+    routed_s: Array
+    paces: tuple[float, ...]
     deferred_s: Array | None = None
 
 
@@ -98,6 +103,11 @@ def sketch(space: Space, mesh: Mesh, micro_batch: int, sharding: Sharding, sched
 
 
 @lru_cache(maxsize=16)
+def repeats_of(graph: Graph) -> Array:
+    return np.array([len(labels) for _, labels in graph.blocks])
+
+
+@lru_cache(maxsize=16)
 def sharing_on_one_stage(graph: Graph) -> Mapping[Block, tuple[SharedUse, ...]]:
     uses = shared_uses(graph, [(0, 0)] * len(graph.layers))
     return {layer.block: uses.get(position, ()) for position, layer in enumerate(graph.layers)}
@@ -106,25 +116,39 @@ def sharing_on_one_stage(graph: Graph) -> Mapping[Block, tuple[SharedUse, ...]]:
 class Profiler:
     """Block programs are symbolic, so shardings that differ only in the sizes of their axes are lowered once."""
 
-    def __init__(self, device_pricer: Pricer) -> None:
-        self.device_pricer = device_pricer
+    def __init__(self, device_pricers: Sequence[Pricer]) -> None:
+        """There is one for each kind of device, the fastest first."""
+        self.device_pricer, self._slower = device_pricers[0], device_pricers[1:]
         self._lowered: dict[object, Sharding] = {}
 
     def profile(self, plan: Decisions, recompute: str, like: tuple[Profile, float] | None = None) -> Profile:
         """`like` is the profile of the same program at another micro-batch, and the ratio: bytes just scale."""
-        geometry, programs = plan.geometry, self._programs(plan, recompute)
-        place, pricer = Place(geometry, plan.mesh), self.device_pricer
-        forward_s, backward_s, adding_s = np.array([_passes_s(program, place, pricer) for program in programs]).T
+        geometry, programs, repeats = plan.geometry, self._programs(plan, recompute), repeats_of(plan.graph)
+        passes_s, *slower_s = (self._passes_s(programs, plan, pricer) for pricer in (self.device_pricer, *self._slower))
+        routed_s = self._passes_s(programs, plan, self.device_pricer, sides=[True])
+        paces = tuple(float((one[:2] @ repeats).sum() / (passes_s[:2] @ repeats).sum()) for one in slower_s)
         if like:
             kept, passing, entering = (like[1] * nbytes for nbytes in like[0][3:6])
             weights = like[0].weights
         else:
             kept, _, passing = np.array([footprint(block_memory(p, geometry, plan.engine)) for p in programs]).T
             entering = np.array([sum(nbytes_of(value, geometry) for value in program.inputs) for program in programs])
-            weights = tuple(_weights(program, geometry) for program in programs)
-        repeats = np.array([len(labels) for _, labels in plan.graph.blocks])
-        totals = Totals(*(float(repeats @ column) for column in (forward_s, backward_s, adding_s, kept)))
-        return Profile(forward_s, backward_s, adding_s, kept, passing, entering, weights, totals)
+            weights = tuple(_weights(program, geometry, expert_weights(plan.graph)) for program in programs)
+        totals = Totals(*(np.vstack([passes_s, kept]) @ repeats).tolist())
+        return Profile(
+            passes_s[0], passes_s[1], passes_s[2], kept, passing, entering, weights, totals, routed_s, (1.0, *paces)
+        )
+
+    def routed_s(self, plan: Decisions, recompute: str) -> Array:
+        return self._passes_s(self._programs(plan, recompute), plan, self.device_pricer, sides=[True])
+
+    def _passes_s(
+        self, programs: list[BlockProgram], plan: Decisions, pricer: Pricer, sides: Sequence[bool] = (False, True)
+    ) -> Array:
+        """By pass and by block: of the tasks outside the experts (False) and inside them (True)."""
+        place, experts = Place(plan.geometry, plan.mesh), expert_weights(plan.graph)
+        rows = [[_side_s(_tasks(program, experts, side), place, pricer) for side in sides] for program in programs]
+        return np.asarray(np.sum(rows, axis=1).T)
 
     def exact(self, plan: Decisions, recompute: str, storage: Storage, rough: Profile) -> tuple[Profile, Stored]:
         """From the very programs that the plan would run, on its real mesh."""
@@ -151,10 +175,15 @@ class Profiler:
                 ]
             )
         forward_s, backward_s, deferred_s, update_s, *traffic_s, state, passing = np.array(rows).T
-        counts = np.array([len(labels) for _, labels in graph.blocks])
+        counts = repeats_of(graph)
         totals = Totals(float(counts @ forward_s), float(counts @ backward_s), 0.0, rough.totals.kept_nbytes)
-        profile = Profile(
-            forward_s, backward_s, 0 * forward_s, rough.kept_nbytes, passing, *rough[5:7], totals, deferred_s
+        profile = rough._replace(
+            forward_s=forward_s,
+            backward_s=backward_s,
+            adding_s=0 * forward_s,
+            passing_nbytes=passing,
+            totals=totals,
+            deferred_s=deferred_s,
         )
         return profile, Stored(
             [storage], state[None], np.array([traffic_s]), 0 * np.array([traffic_s]), repeats, update_s[None]
@@ -178,21 +207,36 @@ class Profiler:
         ]
 
 
+@dataclass(frozen=True, eq=False)
+class _Tasks:
+    forward: list[Task]
+    backward: list[Task]
+    adding: list[Task]
+
+
 @lru_cache(maxsize=4096)
-def _passes_s(program: BlockProgram, place: Place, pricer: Pricer) -> list[float]:
-    forward, backward = program.tasks(Phase.FORWARD), program.tasks(Phase.BACKWARD)
-    lists = forward, [task for task in backward if task.kind != "accumulate"]
-    timed = [pricer.seconds(Counter([task_work(task, place) for task in tasks])) for tasks in lists]
-    adding = [kernel for task in backward if task.kind == "accumulate" for kernel in task_work(task, place).kernels]
+def _tasks(program: BlockProgram, experts: frozenset[Tensor], routed: bool) -> _Tasks:
+    def on_this_side(task: Task) -> bool:
+        return routed == any(x.tensor.density < 1 or x.tensor in experts for x in task.inputs + task.outputs)
+
+    forward, backward = (list(filter(on_this_side, program.tasks(phase))) for phase in (Phase.FORWARD, Phase.BACKWARD))
+    adding = [task for task in backward if task.kind == "accumulate"]
+    return _Tasks(forward, [task for task in backward if task.kind != "accumulate"], adding)
+
+
+@lru_cache(maxsize=4096)
+def _side_s(tasks: _Tasks, place: Place, pricer: Pricer) -> list[float]:
+    if not tasks.forward:
+        return [0.0, 0.0, 0.0]
+    timed = [pricer.seconds(Counter([task_work(x, place) for x in some])) for some in (tasks.forward, tasks.backward)]
+    adding = [kernel for task in tasks.adding for kernel in task_work(task, place).kernels]
     return [*(sum(seconds.values()) - seconds["data"] for seconds in timed), pricer.kernels_s(adding)]
 
 
-def _weights(program: BlockProgram, geometry: Geometry) -> tuple[tuple[float, ...], ...]:
-    mesh = geometry.mesh
-    experts = set(mesh.axes("ep") + mesh.axes("etp")) - set(mesh.axes("tp"))
+def _weights(program: BlockProgram, geometry: Geometry, experts: frozenset[Tensor]) -> tuple[tuple[float, ...], ...]:
     sides = [[0.0] * 3, [0.0] * 3]
     for value in program.state:
         if value.slot != "gradient":
             stage = {"accumulator": 1, "working": 2}.get(value.slot, 0)
-            sides[bool(experts.intersection(value.layout.cut_axes))][stage] += nbytes_of(value, geometry)
+            sides[value.tensor in experts][stage] += nbytes_of(value, geometry)
     return tuple(map(tuple, sides))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import permutations, product
-from math import inf
 from typing import NamedTuple
 
 from costmodel.memory import usable_nbytes
@@ -58,11 +57,10 @@ class Refiner:
         return min(fitting, key=lambda refined: refined.plan.estimate.step_time_s, default=None)
 
     def _modes(self, lead: Lead) -> list[str]:
-        """The kinds of recompute that save memory here. Beside flash attention, selective does not."""
+        """The kinds of recompute that save memory here, or else the only kind that is allowed."""
         modes, family = self.space.recompute_modes, lead.frame.family
-        profiles = {mode: self.profiles.of(family._replace(recompute=mode), self.profiles.large) for mode in modes}
-        kept = {mode: profile.totals.kept_nbytes for mode, profile in profiles.items() if profile}
-        return [mode for mode in kept if kept[mode] < 0.98 * kept.get("none", inf)] or modes[:1]
+        saving = [mode for mode in modes if self.profiles.saves_memory(family._replace(recompute=mode))]
+        return [mode for mode in saving if mode != "none"] or modes[:1]
 
     def _shardings(self, lead: Lead, mesh: Mesh) -> tuple[list[Sharding], float]:
         """The standard one, the fastest of all, and the fastest that fits."""

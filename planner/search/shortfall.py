@@ -37,7 +37,9 @@ def refuse_if_empty(space: Space, closest: Mapping[Frame, float], faults: Sequen
     if faults:
         specific = [fault for fault in faults if "needs tp above 1" not in fault] or faults
         raise InputError(Counter(specific).most_common(1)[0][0])
-    if given.pins and any(any(space.frames(family)) for family in space.families()):
+    if given.pins and any(
+        any(space.frames(one)) for dense in space.dense_families() for one in space.with_experts(dense)
+    ):
         pins = ", ".join(f"{name}={layout}" for name, layout in given.pins.items())
         raise InputError(f"no layout that {space.engine.name} can run satisfies the pins {pins}.")
     usual = {

@@ -12,7 +12,7 @@ from cluster_specs import Cluster
 from cluster_specs.errors import InputError
 from costmodel.engines import Engine, switched_engine
 from planner.graph.analysis import can_cut_context
-from planner.graph.ir import SEQ, Graph
+from planner.graph.ir import BATCH, SEQ, Graph
 from planner.job import Job, Request
 from planner.plans.checks import pipeline_fault, split_fault, storage_fault
 from planner.plans.standard import batch_fault, context_styles
@@ -103,35 +103,52 @@ class Space:
         experts = family.ep * family.etp
         return self.mesh(family, experts // gcd(experts, family.tp * family.cp))
 
-    def families(self) -> Iterator[Family]:
-        """The standard ones, without recompute."""
+    @cached_property
+    def expert_degrees(self) -> list[tuple[int, int]]:
+        """The pairs of ep and etp, if the experts can have a mesh of their own."""
+        graph, given, devices = self.graph, self.given, self.cluster.devices
+        if not (expert_factors(graph) and self.engine.expert_parallel):
+            return []
+        experts = gcd(devices, *(graph.sizes[factor] for factor in expert_factors(graph)))
+        pairs = product(_held(given.ep, divisors(experts)), _held(given.etp, divisors(devices)))
+        return [(ep, etp) for ep, etp in pairs if devices % (ep * etp) == 0]
+
+    def dense_families(self) -> Iterator[Family]:
+        """The standard ones, without recompute, and with experts that are not yet split."""
         graph, given, devices = self.graph, self.given, self.cluster.devices
         cuts_context = can_cut_context(graph) and context_styles(graph, self.job)
         contexts = [
             cp for cp in divisors(devices) if cp == 1 or (cuts_context and (self.job.seq_len or 1) % (2 * cp) == 0)
         ]
-        experts = gcd(*(graph.sizes[factor] for factor in expert_factors(graph))) if self.engine.expert_parallel else 0
+        sequence = _held(given.sequence_parallel, [*self.engine.sequence_parallel] if SEQ in graph.sizes else [False])
+        styles = _held(given.context_style, context_styles(graph, self.job))
         for tp, cp in product(_held(given.tp, divisors(devices)), _held(given.cp, contexts)):
-            sequence = _held(
-                given.sequence_parallel, list(self.engine.sequence_parallel) if SEQ in graph.sizes else [False]
-            )
-            styles = _held(given.context_style, context_styles(graph, self.job)) if cp > 1 else ["all-gather"]
-            for ep, etp, sp, style in product(
-                _held(given.ep, divisors(gcd(experts, devices)) if experts else [1]),
-                _held(given.etp, divisors(devices) if experts else [tp]),
-                sequence if tp > 1 else [False],
-                styles,
-            ):
-                if devices % (tp * cp) or devices % (ep * etp):
-                    continue
-                if not split_fault(graph, self.job, Split(tp, cp, ep, etp, sp, style)):
-                    yield Family(tp, cp, ep, etp, "sequence" if sp else "plain", style, "none")
+            if devices % (tp * cp) == 0 and self._splits(tp * cp):
+                for sp, style in product(sequence if tp > 1 else [False], styles if cp > 1 else ["all-gather"]):
+                    etp = 1 if self.expert_degrees else tp
+                    yield Family(tp, cp, 1, etp, "sequence" if sp else "plain", style, "none")
+
+    def with_experts(self, dense: Family) -> Iterator[Family]:
+        """Under each split of the experts that the engine can run. Only ep 1 and etp = tp are searched op by op."""
+        given, sequence = self.given, dense.sharding == "sequence"
+        for ep, etp in self.expert_degrees or [(given.ep or 1, given.etp or dense.tp)]:
+            if dense.sharding == "searched" and (ep, etp) != (1, dense.tp) and not given.pins:
+                continue
+            if not split_fault(self.graph, self.job, Split(dense.tp, dense.cp, ep, etp, sequence, dense.context_style)):
+                yield dense._replace(ep=ep, etp=etp)
 
     def frames(self, family: Family) -> Iterator[Frame]:
         for pp, dp, micro_batch in self._splits(family.tp * family.cp):
-            frame = Frame(family, pp, dp, micro_batch)
-            if (dp * family.tp * family.cp) % (family.ep * family.etp) == 0 and self.storages(frame):
+            if (dp * family.tp * family.cp) % (family.ep * family.etp) or self._is_dominated(family.cp, micro_batch):
+                continue
+            if self.storages(frame := Frame(family, pp, dp, micro_batch)):
                 yield frame
+
+    def _is_dominated(self, cp: int, micro_batch: int) -> bool:
+        """Devices that share several sequences could each take whole ones: the same work, and less traffic."""
+        given = self.given
+        free = not (given.cp or given.dp or given.micro_batch or given.pins or BATCH in self.graph.fixed)
+        return free and gcd(cp, micro_batch) > 1
 
     @lru_cache(maxsize=512)  # noqa: B019  (a space lives as long as its search)
     def _splits(self, model_devices: int) -> list[tuple[int, int, int]]:

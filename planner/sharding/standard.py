@@ -60,6 +60,12 @@ def expert_factors(graph: Graph) -> frozenset[str]:
     return frozenset(node.outputs[0].factors[0] for node in graph.nodes if node.op == "dispatch")
 
 
+@lru_cache(maxsize=64)
+def expert_weights(graph: Graph) -> frozenset[Tensor]:
+    experts = expert_factors(graph)
+    return frozenset(tensor for tensor in graph.parameters if len(tensor.dims) > 2 and experts & set(tensor.factors))
+
+
 def inner_tp(graph: Graph, tp: int) -> int:
     """The part of tp that is left for the query heads of a group, once the key heads are all dealt out."""
     for node in graph.nodes:
@@ -82,7 +88,7 @@ def _weight_seeds(graph: Graph, mesh: Mesh) -> Iterator[Seed]:
     experts = expert_factors(graph)
     chosen: dict[str, set[str]] = {axis: set() for axis in mesh.names}
     for weight in matrices:
-        routed = bool(experts.intersection(weight.factors)) and len(weight.dims) > 2
+        routed = weight in expert_weights(graph)
         cuts: dict[str, Axes] = {}
         if routed:
             cuts[next(factor for factor in weight.factors if factor in experts)] = mesh.axes("ep")
