@@ -1,7 +1,8 @@
 """Fit the engines' time constants to a table of measured runs, and check them by leaving out one model at a time.
 
 Each row is lowered once, and its program is then repriced. The fit is Gauss-Newton on the constants' logarithms, for
-the mean absolute error within each source and then over sources. Copy what it prints into costmodel/engines.py.
+the mean absolute error within each source and then over sources. Copy the constants into costmodel/engines.py, and
+repeat until they settle, since each round is damped. The spreads go into planner/pricing/caveats.py.
 """
 
 import argparse
@@ -33,6 +34,7 @@ CONSTANTS = [
 SHARES = ("tensor_overlap", "pipeline_overlap", "portable_attention_speed", "attention_speed")
 SMOOTHING = 0.01  # errors below this count by their square
 DAMPING = 2e-3  # holds a constant that the rows do not determine
+LEFT_OUT_DAMPING = 2e-5  # more would pull towards the fit that saw the model, and flatter the check
 NUDGE = 0.02
 
 
@@ -73,7 +75,9 @@ class Problem:
         }
         return plan.engine.name in sharing and needs.get(name, True)
 
-    def improved(self, logs: np.ndarray, residuals: np.ndarray, jacobian: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    def improved(
+        self, logs: np.ndarray, residuals: np.ndarray, jacobian: np.ndarray, kept: np.ndarray, damping: float = DAMPING
+    ) -> np.ndarray:
         """The best constants for the `kept` rows, on the linear model, by reweighted least squares."""
         counts = Counter(run.source for run, keep in zip(self.runs, kept) if keep)
         weights = np.array([keep and 1 / counts[run.source] / len(counts) for run, keep in zip(self.runs, kept)])
@@ -81,7 +85,7 @@ class Problem:
         step = np.zeros(len(logs))
         for _ in range(50):
             weighted = jacobian.T * weights / np.hypot(residuals + jacobian @ step, SMOOTHING)
-            step = np.linalg.solve(weighted @ jacobian + DAMPING * np.eye(len(logs)), -weighted @ residuals)
+            step = np.linalg.solve(weighted @ jacobian + damping * np.eye(len(logs)), -weighted @ residuals)
         return logs + step.clip(-1, room)
 
 
@@ -97,7 +101,7 @@ def left_out(problem: Problem, logs: np.ndarray, linear: tuple[np.ndarray, np.nd
     residuals = np.zeros(len(models))
     for model in set(models):
         rows = np.flatnonzero(models == model)
-        residuals[rows] = problem.residuals(problem.improved(logs, *linear, models != model), rows)
+        residuals[rows] = problem.residuals(problem.improved(logs, *linear, models != model, LEFT_OUT_DAMPING), rows)
     return residuals
 
 
@@ -123,20 +127,18 @@ def print_regret(entries: list[Run], runs: list[Run], columns: dict[str, np.ndar
     print(f"{'regret':16}" + "".join(f"{regret:10.1%}" for regret in regrets))
 
 
-def print_spread(title: str, runs: list[Run], residuals: np.ndarray) -> None:
-    """Each source has the same weight."""
-    counts = Counter(run.source for run in runs)
-    weights = [1 / counts[run.source] for run in runs]
-    low, high = np.quantile(np.exp(-residuals), [0.1, 0.9], weights=weights, method="inverted_cdf")
-    print(f"{title}: 80% of measured over predicted times are from {low:.2f} to {high:.2f}")
+def print_spread(title: str, residuals: np.ndarray) -> None:
+    """Each run counts once. Weighted by source, one run of a small source would set a percentile by itself."""
+    low, high = np.quantile(np.exp(-residuals), [0.1, 0.9])
+    print(f"{title}: measured over predicted time is from {low:.2f} to {high:.2f} in 80% of {len(residuals)} runs")
 
 
-def plot(runs: list[Run], residuals: np.ndarray, path: str) -> None:
+def plot(runs: list[Run], residuals: np.ndarray, path: str, omitted: list[str]) -> None:
     from matplotlib import pyplot
 
     figure, (whole, close) = pyplot.subplots(1, 2, figsize=(11, 4.6), layout="constrained")
     measured_s, sources = np.array([run.step_time_s for run in runs]), np.array([run.source for run in runs])
-    for name in sorted({*sources}):
+    for name in sorted({*sources}.difference(omitted)):
         own = sources == name
         whole.loglog(measured_s[own], measured_s[own] * np.exp(residuals[own]), ".", alpha=0.7, label=name)
         close.semilogx(measured_s[own], 100 * np.expm1(residuals[own]), ".", alpha=0.7)
@@ -154,6 +156,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="of linearising and solving")
     parser.add_argument("--others", help="a table of runs that are only predicted, for the wider error range")
     parser.add_argument("--plot", metavar="PNG", help="draw predicted against measured; needs matplotlib")
+    parser.add_argument("--omit", metavar="SOURCE", nargs="*", default=[], help="fitted, but kept out of the plot")
     arguments = parser.parse_args()
     entries = [entry.run for entry in read_runs(arguments.runs) if entry.run]
     runs = [run for run in entries if run.step_time_s]
@@ -169,13 +172,12 @@ def main() -> None:
     columns = {"shipped": shipped, "refitted": fitted, "left out": left_out(problem, origin, linear)}
     print_errors(runs, columns)
     print_regret(entries, runs, columns)
-    print_spread("Left out", runs, columns["left out"])
+    print_spread("Left out", columns["left out"])
     if arguments.others:
         scored = [score(entry).prediction for entry in read_runs(arguments.others)]
-        timed = [each for each in scored if each and each.time_error is not None]
-        print_spread("Others", [each.run for each in timed], np.log1p([each.time_error for each in timed]))
+        print_spread("Others", np.log1p([each.time_error for each in scored if each and each.time_error is not None]))
     if arguments.plot:
-        plot(runs, columns["left out"], arguments.plot)
+        plot(runs, columns["left out"], arguments.plot, arguments.omit)
 
 
 if __name__ == "__main__":

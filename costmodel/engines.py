@@ -18,14 +18,14 @@ class RunConstants(NamedTuple):
     """What sets a long run on many devices apart from a microbenchmark, whatever the trainer."""
 
     # The speed of matrix products and attention, at the clocks that the power limit allows for minutes on end.
-    ampere_speed: float = 1.04
-    hopper_speed: float = 0.889
-    blackwell_speed: float = 0.705
-    portable_attention_speed: float = 0.658  # from Hopper on, of a flash kernel that uses only Ampere's instructions
-    fp8_cast_passes: float = 0.158  # extra passes over an fp8 product's tensors, to scale, cast and transpose them
-    straggling: float = 0.00352  # the slowest device's lag, as a share of kernel time, for each doubling of devices
-    collective_wait: float = 0.3  # for a tensor group's slowest host, in launches for each doubling of the group
-    overlap_passes: float = 8.75  # compute loses the time of so many passes over an overlapped buffer
+    ampere_speed: float = 1.06
+    hopper_speed: float = 0.891
+    blackwell_speed: float = 0.712
+    portable_attention_speed: float = 0.673  # from Hopper on, of a flash kernel that uses only Ampere's instructions
+    fp8_cast_passes: float = 0.135  # extra passes over an fp8 product's tensors, to scale, cast and transpose them
+    straggling: float = 0.00358  # the slowest device's lag, as a share of kernel time, for each doubling of devices
+    collective_wait: float = 0.469  # for a tensor group's slowest host, in launches for each doubling of the group
+    overlap_passes: float = 9.2  # compute loses the time of so many passes over an overlapped buffer
     score_passes: float = 1.35  # traffic over attention's score matrices without a flash kernel, relative to the least
 
     def sustained_speed(self, architecture: str) -> float:
@@ -84,7 +84,7 @@ _DEEPSPEED = Engine(
     fp32_reduction=False,
     portable_attention=True,
     gpt_dropout=True,
-    launch_s=48.7e-6,
+    launch_s=46.3e-6,
     pipeline_overlap=1.0,
 )
 _FSDP = Engine(
@@ -94,8 +94,8 @@ _FSDP = Engine(
     portable_attention=True,
     loss_copies=1,
     frees_gradients=True,
-    attention_speed=0.497,
-    streaming_passes=1.41,
+    attention_speed=0.487,
+    streaming_passes=1.43,
 )
 _NANOTRON = Engine(
     "nanotron",
@@ -104,9 +104,9 @@ _NANOTRON = Engine(
     portable_attention=True,
     loss_copies=1,
     copies_gradients=True,
-    launch_s=65.4e-6,
-    streaming_passes=2.03,
-    tensor_overlap=0.223,
+    launch_s=64.6e-6,
+    streaming_passes=2.07,
+    tensor_overlap=0.44,
 )
 _AA_SCALING = Engine(
     "aa-scaling",
@@ -118,7 +118,7 @@ _AA_SCALING = Engine(
     gathers_logits=True,
     loss_copies=3,
     frees_gradients=True,
-    streaming_passes=2.35,
+    streaming_passes=2.38,
     memory_slack=0.01,
     activation_slack=0.1,
     memory_overhead_bytes=1.5 * GIB,

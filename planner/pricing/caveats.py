@@ -7,6 +7,7 @@ from planner.decisions import Decisions
 
 _MEASURED_DEVICES = ("A100-SXM-40GB", "A100-SXM-80GB", "H100-SXM-80GB", "B200")
 _MOST_MEASURED_DEVICES = 2304
+_LONGEST_MEASURED_SEQUENCE = 131_072
 _MEASURED_SCHEDULES = ("1f1b", "interleaved")
 
 
@@ -18,8 +19,8 @@ class Spread(NamedTuple):
     basis: str
 
 
-CHECKED = Spread(0.93, 1.09, "published runs, each predicted with its model left out of the fit")
-UNCHECKED = Spread(0.75, 1.4, "published runs that are unlike those fitted, and only partly described")
+CHECKED = Spread(0.91, 1.10, "published runs, each predicted with its model left out of the fit")
+UNCHECKED = Spread(0.63, 1.46, "published runs that are unlike those fitted, and only partly described")
 
 
 def trust_in(plan: Decisions, step_time_s: float) -> tuple[tuple[float, float], tuple[str, ...]]:
@@ -42,6 +43,8 @@ def _unchecked(plan: Decisions) -> Iterator[str]:
         yield "No fitted run mixed kinds of device."
     if cluster.devices > _MOST_MEASURED_DEVICES:
         yield f"The largest fitted run had {_MOST_MEASURED_DEVICES:,} devices."
+    if (job.seq_len or 0) > _LONGEST_MEASURED_SEQUENCE:
+        yield f"The longest sequence of a fitted run had {_LONGEST_MEASURED_SEQUENCE:,} tokens."
     if "dispatch" in ops:
         load = f"the busiest device is taken to get {engine.expert_imbalance:g} times the mean load"
         yield f"No fitted run had a mixture of experts (MoE){f', and {load} in time' * (plan.degree('ep') > 1)}."
@@ -51,6 +54,8 @@ def _unchecked(plan: Decisions) -> Iterator[str]:
         yield "The layout was searched op by op, and all fitted runs had standard layouts."
     if plan.degree("pp") > 1 and plan.schedule not in _MEASURED_SCHEDULES:
         yield f"No fitted run used the {plan.schedule} schedule."
+    if plan.degree("pp") > 1 and any(chunk.zero > 1 for chunk in plan.chunks):
+        yield "No fitted run had a pipeline with ZeRO-2 or ZeRO-3."
     if job.precision == "fp32":
         yield "No fitted run was in fp32."
     if job.precision == "fp8":
