@@ -25,6 +25,8 @@ PRIOR_WEIGHT = 1.0
 SCALE_UP_LEEWAY = 0.08
 # A link that is not the bottleneck has no gradient, so the fit also starts from slower links.
 STARTING_SCALES = (1, 0.3, 0.05)
+# Beyond this error at a log's largest size, the fitted bandwidth is not the one that the log shows.
+POOR_FIT = 0.15
 
 
 class NetworkCalibration(NamedTuple):
@@ -39,6 +41,7 @@ class NetworkCalibration(NamedTuple):
 class _Evidence(NamedTuple):
     run: NcclRun
     ranks: list[int]
+    source: str
 
     def placement(self, cluster: Cluster) -> Placement:
         # The logs may come from more nodes than the job is to have.
@@ -64,6 +67,12 @@ def calibrate_network(cluster: Cluster, log_paths: Iterable[PathLike]) -> Networ
     before, after = _errors(cluster, evidence), _errors(fitted, evidence)
     if mean(after) > mean(before):
         fitted, after = cluster, before
+    for each in evidence:
+        if abs(error := max(each.ratios(fitted))[1] - 1) > POOR_FIT:
+            warn(
+                f"{each.source}: the fit misses the time of its largest message by {error:+.0%}, so its curve is "
+                "uneven or disagrees with another log. Measure again on an idle network, with -b 1K -e 8G -f 2."
+            )
     return NetworkCalibration(fitted, mean(before), mean(after), len(after))
 
 
@@ -104,7 +113,7 @@ def _evidence(cluster: Cluster, run: NcclRun, source: str) -> _Evidence:
         warn(f"{source}: measured on more nodes than the cluster has. They are taken to be of the same kind.")
     ranks = [first_rank + offset for offset in offsets]
     # In the send_recv test each rank sends to the next, and the pair that is farthest apart sets the time.
-    return _Evidence(run, [ranks[0], ranks[-1]] if run.kind == "send_recv" else ranks)
+    return _Evidence(run, [ranks[0], ranks[-1]] if run.kind == "send_recv" else ranks, source)
 
 
 def _weight(nbytes: int) -> float:

@@ -9,6 +9,7 @@ from costmodel import collective_time
 from costmodel.nccl_calibration import calibrate_network
 
 LOGS = Path(__file__).parents[2].parent / "shared/data/cluster_logs"
+UNEVEN = LOGS / "nccl_all_reduce_p5_2node_truncated.txt"
 NOMINAL = {"nodes": 4, "devices_per_node": 8, "device": "H100"}
 needs_logs = pytest.mark.skipif(not LOGS.exists(), reason="needs the collected nccl-tests output")
 
@@ -79,6 +80,12 @@ def test_doubtful_logs_draw_a_warning(log_of, cluster, verdict, message):
     assert result.cluster.devices == load_cluster(cluster).devices
 
 
+def test_logs_that_disagree_draw_a_warning(log_of, tmp_path):
+    slow = log_of(NOMINAL | {"intra_node": {"efficiency": 0.3}}, 8).rename(tmp_path / "slow.log")
+    with pytest.warns(InputWarning, match="the fit misses the time of its largest message"):
+        calibrate_network(load_cluster(NOMINAL), [slow, log_of(NOMINAL, 8)])
+
+
 def test_unusable_logs(log_of):
     with pytest.raises(InputError, match="a host ran 8 ranks"):
         calibrate_network(load_cluster("4x4xH100"), [log_of(NOMINAL, 8)])
@@ -89,20 +96,25 @@ def test_unusable_logs(log_of):
 
 
 @needs_logs
-@pytest.mark.parametrize("path", sorted(LOGS.glob("nccl_*")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted({*LOGS.glob("nccl_*")} - {UNEVEN}), ids=lambda path: path.stem)
 def test_real_logs(path):
     cluster = (
         "8x4xH200" if "gh200" in path.name else "2x8xA100" if "a100" in path.name or "p4d" in path.name else NOMINAL
     )
-    doubt = "failed its own check" if "gh200" in path.name else "below 1 MiB" if "truncated" in path.name else None
-    with pytest.warns(InputWarning, match=doubt) if doubt else nullcontext():
+    with pytest.warns(InputWarning, match="failed its own check") if "gh200" in path.name else nullcontext():
         result = calibrate_network(load_cluster(cluster), [path])
     (run,) = read_nccl_log(path)
     nbytes, time_s = run.points[-1]
     assert result.error_after < min(result.error_before, 0.25)
-    # The truncated log stops before its curve levels off; docs/cost-model.md lists that miss.
-    tolerance = 0.25 if "truncated" in path.name else 0.06
-    assert collective_time(result.cluster, run.kind, nbytes, range(run.ranks)) == pytest.approx(time_s, rel=tolerance)
+    assert collective_time(result.cluster, run.kind, nbytes, range(run.ranks)) == pytest.approx(time_s, rel=0.06)
+
+
+@needs_logs
+def test_a_real_log_that_no_curve_follows_is_reported_as_a_miss():
+    """Its time for each further byte swings sixfold from size to size. docs/cost-model.md explains the miss."""
+    with pytest.warns(InputWarning, match="below 1 MiB"), pytest.warns(InputWarning, match=r"message by \+2[0-4]%"):
+        result = calibrate_network(load_cluster(NOMINAL), [UNEVEN])
+    assert result.error_after < result.error_before / 2
 
 
 @needs_logs
