@@ -1,0 +1,120 @@
+"""FLOPs and memory of Hugging Face's own models, as PyTorch counts them on tensors that hold no data."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from planner import estimate
+from planner.pricing.simulation import block_works
+from planner.pricing.work import Place
+from planner.program.tasks import MICRO_BATCH_PHASES
+
+RANKS = 8
+LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_key_value_heads": 32, "vocab_size": 32000}
+
+
+@pytest.fixture
+def llama(tmp_path):
+    """The module on the meta device, and the folder of its config."""
+
+    def build(sizes, layers):
+        config = LlamaConfig(**sizes, num_hidden_layers=layers, max_position_embeddings=4096, use_cache=False)
+        config.save_pretrained(tmp_path)
+        with torch.device("meta"):
+            return LlamaForCausalLM(config), tmp_path
+
+    return build
+
+
+def kernel_flops(plan, kind):
+    """On one device of each stage, for one micro-batch."""
+    place = Place(plan.geometry, plan.mesh)
+    return sum(
+        repeats * kernel.flops
+        for chunk in plan.program.chunks
+        for block, repeats in chunk.counted()
+        for phase in MICRO_BATCH_PHASES
+        for work in block_works(block, place)[phase].elements()
+        for kernel in work.kernels
+        if kernel.kind == kind
+    )
+
+
+def test_flops_agree_with_the_counter(llama):
+    module, folder = llama(LLAMA_3_8B, 2)
+    ids = torch.zeros(2, 1024, dtype=torch.long, device="meta")
+    with FlopCounterMode(display=False) as counter:
+        module(ids, use_cache=True).logits.sum().backward()  # without a cache, it reads the positions
+    by_op = counter.get_flop_counts()["Global"]
+    for layout in ({}, {"tp": 4, "pp": 2, "sequence_parallel": True}):
+        tp, pp = layout.get("tp", 1), layout.get("pp", 1)
+        plan = estimate(folder, f"1x{tp * pp}xH100", global_batch=2, micro_batch=2, seq_len=1024, **layout)
+        peak_flops = tp * pp * plan.cluster.device_at(0).peak_flops("bf16") * plan.estimate.step_time_s
+        assert plan.estimate.mfu * peak_flops == pytest.approx(counter.get_total_flops())
+        assert tp * kernel_flops(plan, "matmul") == pytest.approx(by_op[torch.ops.aten.mm])
+        # The counter's attention is two whole products forward and four backward. A flash kernel skips the masked
+        # half, and makes the scores again going backward.
+        product = tp * kernel_flops(plan, "attention"), tp * kernel_flops(plan, "attention_backward") / 2.5
+        assert product == pytest.approx((by_op[torch.ops.aten.bmm] / 6,) * 2, rel=2e-3)
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    propagate = ShardingPropagator._propagate_tensor_meta_non_cached
+
+    def unseen(*arguments):
+        # DTensor infers shapes on whole tensors, which the tracker would count as live.
+        with _disable_current_modes():
+            return propagate(*arguments)
+
+    monkeypatch.setattr(ShardingPropagator, "_propagate_tensor_meta_non_cached", unseen)
+    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+    yield init_device_mesh("cpu", (RANKS,))
+    dist.destroy_process_group()
+
+
+def tracked_gib(module, mesh, seq_len):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for part in (*module.model.layers, module):
+            fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        module.to_empty(device="cpu")
+        optimizer, ids = torch.optim.AdamW(module.parameters()), torch.zeros(1, seq_len, dtype=torch.long)
+        tracker = FSDPMemTracker(module, optimizer)
+        tracker.track_inputs((ids,))
+        with tracker:
+            for _ in range(2):  # the first step has no optimizer state at its peak
+                module(ids, labels=ids).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                tracker.reset_mod_stats()
+    return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] / 2**30
+
+
+@pytest.mark.filterwarnings("ignore:The module hierarchy tracking", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("sizes", "layers", "seq_len", "recompute"),
+    [
+        pytest.param(LLAMA_3_8B, 2, 4096, "none", id="mostly logits"),
+        pytest.param(LLAMA_2_7B, 3, 4096, "none", id="mostly layers"),
+        pytest.param(LLAMA_3_8B, 32, 4096, "none", id="8B", marks=pytest.mark.slow),
+        pytest.param(LLAMA_3_8B, 32, 4096, "full", id="8B recomputed", marks=pytest.mark.slow),
+        pytest.param(LLAMA_3_8B, 32, 512, "none", id="8B short", marks=pytest.mark.slow),
+    ],
+)
+def test_the_fsdp_profile_agrees_with_the_memory_tracker(llama, mesh, sizes, layers, seq_len, recompute):
+    module, folder = llama(sizes, layers)
+    if recompute == "full":
+        module.gradient_checkpointing_enable({"use_reentrant": False})
+    job = {"global_batch": RANKS, "seq_len": seq_len, "recompute": recompute}
+    plan = estimate(folder, f"1x{RANKS}xH100", engine="fsdp", zero=3, **job)
+    assert plan.estimate.allocated_gib == pytest.approx(tracked_gib(module, mesh, seq_len), rel=0.05)
