@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import mean
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from cluster_specs import Cluster
 from planner.accuracy.run_plans import plan_of
@@ -118,9 +119,11 @@ def _choice(sweep: list[Prediction]) -> tuple[float, bool]:
 
 
 def _grouped(predictions: Iterable[Prediction], column: str) -> dict[str, list[Prediction]]:
-    groups = defaultdict(list)
+    """Labels that differ only in case or Unicode form are one, under the first spelling."""
+    groups, spellings = defaultdict(list), dict[str, str]()
     for each in predictions:
-        groups[getattr(each.run, column)].append(each)
+        label = getattr(each.run, column)
+        groups[spellings.setdefault(normalize("NFKC", label).casefold(), label)].append(each)
     return dict(sorted(groups.items()))
 
 

@@ -141,6 +141,11 @@ def test_each_source_has_the_same_weight():
     assert errors.sources["a"].time_bias == pytest.approx(0.1 / 3)
 
 
+def test_spellings_of_one_source_are_one_source():
+    errors = errors_of([predicted(1, 1, source=name) for name in ("R\u00e9cent", "re\u0301cent")])
+    assert {name: source.timed_runs for name, source in errors.sources.items()} == {"R\u00e9cent": 2}
+
+
 def test_regret_is_of_the_first_finished_run_that_was_predicted_to_fit():
     finished = [predicted(1, 10, fits=False), predicted(3, 12), predicted(4, 11), predicted(5, 20)]
     errors = errors_of([*finished, predicted(2, None), predicted(6, None, fits=False)])
