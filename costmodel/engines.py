@@ -1,7 +1,6 @@
 """Engine profiles: which passes each trainer applies, and its physical constants.
 
-Switches are read from the trainers' sources. benchmarks/fit_engines.py fits the numbers, and docs/cost-model.md
-explains them.
+docs/cost-model.md explains them, and says which of the numbers benchmarks/fit_engines.py fits.
 """
 
 from dataclasses import dataclass, replace
