@@ -9,6 +9,7 @@ import argparse
 from collections import Counter
 from dataclasses import replace
 from statistics import mean
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,7 @@ NUDGE = 0.02
 class Problem:
     def __init__(self, runs: list[Run]) -> None:
         self.runs, self.plans = runs, [plan_of(run) for run in runs]
+        self.measured_s = np.array([run.step_time_s for run in runs])
 
     def start(self) -> np.ndarray:
         engines = {plan.engine.name: plan.engine for plan in self.plans}
@@ -52,7 +54,7 @@ class Problem:
         engines = {engine: with_constants(engine, logs) for engine in {self.plans[row].engine for row in rows}}
         plans = [self.plans[row] for row in rows]
         times_s = [step_seconds(plan.program, plan.mesh, plan.cluster, engines[plan.engine]) for plan in plans]
-        return np.log(times_s) - np.log([self.runs[row].step_time_s for row in rows])
+        return np.asarray(np.log(times_s) - np.log(self.measured_s[rows]))
 
     def linearised(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         residuals = self.residuals(logs, np.arange(len(self.runs)))
@@ -86,11 +88,12 @@ class Problem:
         for _ in range(50):
             weighted = jacobian.T * weights / np.hypot(residuals + jacobian @ step, SMOOTHING)
             step = np.linalg.solve(weighted @ jacobian + damping * np.eye(len(logs)), -weighted @ residuals)
-        return logs + step.clip(-1, room)
+        return np.asarray(logs + step.clip(-1, room))
 
 
 def with_constants(engine: Engine, logs: np.ndarray) -> Engine:
-    values = {name: float(value) for (name, sharing), value in zip(CONSTANTS, np.exp(logs)) if engine.name in sharing}
+    pairs = zip(CONSTANTS, np.exp(logs))
+    values: dict[str, Any] = {name: float(value) for (name, sharing), value in pairs if engine.name in sharing}
     shared = {name: values.pop(name) for name in RunConstants._fields if name in values}
     return replace(engine, run=engine.run._replace(**shared), **values)
 
