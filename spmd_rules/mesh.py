@@ -54,7 +54,10 @@ class Mesh:
         raise ShardingError(f"the mesh has no axis {name!r}; {suggest(name, {*self.groups, *self.names})}")
 
     def size(self, axes: Iterable[str]) -> int:
-        return prod([self.sizes[axis] for axis in axes])
+        size = 1
+        for axis in axes:  # several times as fast as prod, and the search calls this millions of times
+            size *= self.sizes[axis]
+        return size
 
     def stride(self, axis: str) -> int:
         """The difference in rank between neighbours along an axis."""

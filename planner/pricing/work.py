@@ -1,5 +1,6 @@
 """The kernels and collectives of each task, at its local shapes."""
 
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from costmodel.records import DTYPE_BYTES, ROUTED, STATE, Collective, Group, Ker
 from costmodel.timeline import Work
 from planner.graph.ir import Tensor
 from planner.ops import OPS
+from planner.ops.op import Gradient
 from planner.ops.site import Geometry, Site
 from planner.program.lowering import group_of
 from planner.program.tasks import Call, Role, Task, Value
@@ -50,16 +52,32 @@ def call_work(call: Call, place: Place, cause: str = "compute") -> Work:
         travelling = call.node.labels(op.rotates or "")[0]
         site.local[travelling] = -(-site.local[travelling] // hops)
     # Routed tokens lie expert by expert, and devices that hold different experts get uneven shares of them.
-    routed = all(tensor.density < 1 for tensor in (call.node.inputs[0], *call.node.outputs))
+    routed = all(tensor.density < 1 for tensor in call.node.inputs[:1] + call.node.outputs)
     name = ROUTED if routed and call.node.rule.output_labels[0][0] in site.cuts else op.name
-    launched = op.backward_kernels(site, call.gradient) if call.gradient else op.forward_kernels(site)
-    kernels = tuple([Kernel(*kernel[:5], name) for kernel in launched])
+    # Attention's work also depends on where its piece lies in the sequence.
+    context = (geometry, call.strategy) if op.rotates else geometry.precision
+    kernels = _kernels(_Piece((call.node, *site.local.values(), context), site), call.gradient, name)
     if not call.ring:
         return Work(cause, kernels)
     # The slowest hop sets the ring's pace, and none is longer than the one that closes it.
     farthest = sum((place.mesh.sizes[axis] - 1) * place.mesh.stride(axis) for axis in call.ring)
     hop = Collective("send_recv", sum(site.input_nbytes[1:3]), Group(((2, farthest),), place.first))
     return Work(cause, kernels * hops, (hop,) * (2 * hops - 1 if call.gradient else hops - 1), "context")
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A site, equal to every other at which the op does the same work."""
+
+    key: tuple[object, ...]
+    site: Site = field(compare=False)
+
+
+@lru_cache(maxsize=1 << 16)
+def _kernels(piece: _Piece, gradient: Gradient | None, name: str) -> tuple[Kernel, ...]:
+    op = OPS[piece.site.node.op]
+    launched = op.backward_kernels(piece.site, gradient) if gradient else op.forward_kernels(piece.site)
+    return tuple([Kernel(*kernel[:5], name) for kernel in launched])
 
 
 def task_work(task: Task, place: Place) -> Work:

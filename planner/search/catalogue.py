@@ -67,13 +67,13 @@ class Catalogue:
         parts = family.ep * family.etp
         forward_s, backward_s = np.array(base[:2]) - base.routed_s[:2] + routed_s[:2] * (counted / share)
         adding_s = base.adding_s - base.routed_s[2] * (1 - 1 / parts)
-        times_s = np.array([forward_s, backward_s, adding_s]) @ self.arithmetic.repeats
+        totals = np.array([forward_s, backward_s, adding_s, base.kept_nbytes]) @ self.arithmetic.repeats
         return base._replace(
             forward_s=forward_s,
             backward_s=backward_s,
             adding_s=adding_s,
             weights=_with_experts_split(base.weights, parts),
-            totals=Totals(*times_s.tolist(), base.totals.kept_nbytes),
+            totals=Totals(*totals.tolist()),
         )
 
     def _stand_in(self, family: Family) -> Family:
@@ -133,6 +133,9 @@ class Catalogue:
         base = shardings.standard(space, family, mesh)
         if family.sharding != "searched":
             return base if shardings.obeys_pins(space, base) else None
+        if BATCH not in space.graph.fixed and not space.given.micro_batch:
+            # This sharding only ranks the mesh, so similar micro-batches share one. The solvers then find their own.
+            micro_batch = next(size for size in (1, 4, 16, 64, micro_batch) if size >= micro_batch)
         if (key := (base, micro_batch)) not in self._shardings:
             steps = max(1, space.job.global_batch * family.tp * family.cp // (space.cluster.devices * micro_batch))
             found = shardings.searched(space, base, mesh, micro_batch, self.arithmetic.device, Terms(steps))

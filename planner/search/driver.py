@@ -1,8 +1,10 @@
 """The search, from top to bottom: every standard layout first, and then the solvers on the most promising meshes."""
 
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
 
@@ -22,8 +24,10 @@ from planner.search.space import Family, Frame, Space
 DEFAULT_TOP = 5
 _SOLVES, _SOLVES_A_FRAME = 10, 3
 _EARLY_TRIES = 5
-_RUNNER_UP_WORK = 40  # layouts priced, or ten times as many bounds, only to fill the list of runners-up
+_RUNNER_UP_STEPS = 400  # of the explorer, for each runner-up that is wanted
+_NEAR = 1.1
 _WORTH_THE_TROUBLE = 0.001  # a plan that no flags describe must gain this much on the best standard layout
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 _PROVED = 1e-4  # a smaller gap is rounding
 
 OBJECTIVE = "additive step time"
@@ -150,19 +154,14 @@ class Search:
                     self._consider(plan, self.custom)
 
     def _find_runners_up(self) -> None:
-        wanted, work = self.space.given.top or DEFAULT_TOP, 0.0
+        """The best of each of the next meshes, as far as a fixed amount of work finds them."""
+        wanted = self.space.given.top or DEFAULT_TOP
+        steps = iter(range(_RUNNER_UP_STEPS * (wanted - 1)))
 
         def below_s() -> float:
-            nonlocal work
-            work += 0.1
-            spent = work >= _RUNNER_UP_WORK * wanted / DEFAULT_TOP or wanted == 1
-            return (
-                0.0
-                if spent
-                else self.standard[wanted - 1].estimate.step_time_s
-                if len(self.standard) >= wanted
-                else inf
-            )
+            if next(steps, None) is None:
+                return 0.0
+            return self.standard[wanted - 1].estimate.step_time_s if len(self.standard) >= wanted else inf
 
         self._price_layouts(lambda: self.standard[0].estimate.step_time_s if self.standard else inf)
         tried = Counter(map(_mesh_of, self.standard))
@@ -170,7 +169,6 @@ class Search:
             mesh = (lead.frame.dp, lead.frame.pp, *lead.frame.family[:3])
             if tried[mesh] < 2:
                 tried[mesh] += 1
-                work += 1
                 self._price(lead)
 
     def _winner(self) -> Plan:
@@ -179,7 +177,10 @@ class Search:
 
     def _result(self) -> Plan:
         best = self._winner()
-        others = sorted(self.standard + self.custom, key=lambda plan: plan.estimate.step_time_s)
+        # A plan that was priced early, and lies far beyond those not yet looked at, is no runner-up.
+        near_s = _NEAR * max(self.layouts.bound_s, best.estimate.step_time_s)
+        others = [plan for plan in self.standard + self.custom if plan.estimate.step_time_s <= near_s]
+        others.sort(key=lambda plan: plan.estimate.step_time_s)
         shown = {_mesh_of(best): best}
         for plan in others:
             shown.setdefault(_mesh_of(plan), plan)
@@ -194,10 +195,11 @@ class Search:
             f"{'some' if self.stopped else 'all'} standard layouts; {freedoms} "
             f"on the {f'{solves} ' * (solves > 1)}most promising"
         )
-        status = "feasible" if self.stopped or gap > _PROVED else "optimal"
-        record = SearchRecord(
-            status, round(gap, 6) if status == "feasible" else 0.0, OBJECTIVE, space, time.monotonic() - self.started_s
-        )
+        seconds = time.monotonic() - self.started_s
+        if self.stopped or gap > _PROVED:
+            record = SearchRecord("feasible", round(gap, 6), OBJECTIVE, space, seconds)
+        else:
+            record = SearchRecord("optimal", 0.0, OBJECTIVE, space, seconds)
         return replace(best, search=record, runners_up=tuple(runners_up))
 
 
@@ -205,12 +207,24 @@ def _mesh_of(plan: Plan) -> tuple[int, ...]:
     return tuple(map(plan.degree, ("dp", "pp", "tp", "cp", "ep")))
 
 
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """The search keeps nearly all that it makes, so looking for cyclic garbage among it is wasted time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def search(space: Space, progress: Callable[[str], None] | None = None) -> Plan:
     check_job(space.graph, space.job)
     check_engine(space.graph, space.job)
     attempt = Search(space, progress)
-    if plan := attempt.run():
-        return plan
+    with _seldom_collecting():
+        if plan := attempt.run():
+            return plan
     closest = attempt.promises.closest | attempt.layouts.closest
     refuse_if_empty(space, closest, attempt.profiles.faults)
     raise NoPlanFitsError(explain_shortfall(space, closest, lambda other: Search(other).first_fit()))

@@ -75,9 +75,9 @@ class OpChoices:
         self.placements = {tensor: self._placements(tensor) for tensor in (*base.placements, *pins)}
         self.layouts = {n: [node_layouts(n, s, base.ring(n)) for s in found] for n, found in self.strategies.items()}
         self.problem = ChoiceProblem()
-        self.variable = {
-            key: self.problem.add_variable(len(x)) for key, x in (*self.strategies.items(), *self.placements.items())
-        }
+        counts: dict[Node | Tensor, int] = {node: len(found) for node, found in self.strategies.items()}
+        counts |= {tensor: len(found) for tensor, found in self.placements.items()}
+        self.variable = {key: self.problem.add_variable(count) for key, count in counts.items()}
         if self.is_possible:
             self._fill()
 
@@ -254,7 +254,7 @@ class OpChoices:
 
     def _nbytes(self, tensor: Tensor, layouts: list[Layout]) -> Array:
         geometry = self.place.geometry
-        return np.array([geometry.elements(tensor, x) for x in layouts]) * DTYPE_BYTES[geometry.dtype(tensor)]
+        return np.array([geometry.elements(tensor, x) * DTYPE_BYTES[geometry.dtype(tensor)] for x in layouts])
 
 
 @lru_cache(maxsize=4096)

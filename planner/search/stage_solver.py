@@ -144,8 +144,8 @@ def _best_ranges(problem: StageProblem, stage: int, stops: Array) -> _Ranges:
         fits = spared[until] - spared[starts] >= short
         found = np.where(fits, time_s[stops] - time_s[starts] + extra_s[until] - extra_s[starts], inf)
         better = found < best.time_s * (1 - 1e-9)
-        for table, values in zip(best, (found, index, counted[until] - counted[starts])):
-            np.copyto(table, values, where=better, casting="unsafe")
+        best.time_s[better], best.variant[better] = found[better], index
+        best.recomputed[better] = (counted[until] - counted[starts])[better]
     return best
 
 

@@ -47,7 +47,7 @@ GRIDS = [
     pytest.param(decoder(), cluster(2, 2, "9 GiB"), "torch", (1,), id="tight memory, slow network"),
     pytest.param(decoder(), cluster(2, 2, "8 GiB", "400 Gb/s"), "megatron", (1,), id="megatron"),
     pytest.param(decoder(layers=7), cluster(3, 2, "12 GiB"), "torch", (1,), id="six devices", marks=pytest.mark.slow),
-    pytest.param(decoder(), cluster(2, 4, "40 GiB"), "torchtitan", (1,), id="torchtitan", marks=pytest.mark.slow),
+    pytest.param(decoder(), cluster(2, 4, "9 GiB"), "torchtitan", (1,), id="torchtitan", marks=pytest.mark.slow),
     pytest.param(decoder(), cluster(2, 4, "7 GiB"), "deepspeed", (1,), id="deepspeed", marks=pytest.mark.slow),
     pytest.param(
         decoder("mixtral", 4, num_local_experts=4),
@@ -157,8 +157,8 @@ def test_a_solver_that_proves_nothing_is_not_called_optimal(monkeypatch):
 
 def test_when_nothing_fits_each_remedy_that_is_named_works():
     model, job = decoder(layers=24), {"global_batch": 16, "seq_len": 4096, "recompute": "none", "pp": 1}
-    hardware = cluster(1, 2, "21 GiB")
-    with pytest.raises(NoPlanFitsError, match=r"GiB more than the 21.0 GiB") as caught:
+    hardware = cluster(1, 2, "18 GiB")
+    with pytest.raises(NoPlanFitsError, match=r"GiB more than the 18.0 GiB") as caught:
         plan(model, hardware, **job)
     message = str(caught.value)
     assert "without --recompute" in message
