@@ -79,29 +79,46 @@ class Pricer(NamedTuple):
 
     def seconds(self, works: Mapping[Work, int]) -> Seconds:
         """The time of tasks, given how often each occurs. `data` traffic is in full: `overlapped` hides some."""
+        seconds = self.device_seconds(works)
+        # The host runs ahead of the device, so launching shows only where it is the slower of the two.
+        cause = list(works)[-1].cause if works else "compute"
+        seconds[cause] += max(0.0, self.launching_s(works) - sum(seconds.values()) + seconds["data"])
+        seconds["tensor"] += self.waiting_s(works)
+        return seconds
+
+    def device_seconds(self, works: Mapping[Work, int]) -> Seconds:
+        """As if the host never held the device up."""
         seconds: Seconds = dict.fromkeys(CAUSES, 0.0)
-        engine, launches, doublings, last_cause = self.engine, 0, 0.0, "compute"
         for work, count in works.items():
-            busy_s, last_cause = 0.0, work.cause
-            launches += count * (len(work.kernels) + len(work.collectives))
-            if work.kernels:
-                busy_s = self.kernels_s(work.kernels)
-                seconds[work.cause] += count * busy_s
-                if composite := self._composite(work.kernels[-1]):
-                    launches += count * (composite.launches - 1)
-            for collective in work.collectives:
-                if work.traffic_cause == "tensor":
-                    doublings += count * log2(collective.group.size)
-                elif work.traffic_cause == "data" and "overlap" in engine.passes:
-                    lost_nbytes = engine.run.overlap_passes * collective.nbytes
-                    seconds[work.cause] += count * streaming_seconds(self.device, lost_nbytes)
+            busy_s = self.kernels_s(work.kernels) if work.kernels else 0.0
+            seconds[work.cause] += count * busy_s
             if work.collectives:
                 traffic_s = sum([self.collective_s(collective, work.traffic_cause) for collective in work.collectives])
                 seconds[work.traffic_cause] += count * max(0.0, traffic_s - busy_s)
-        # The host runs ahead of the device, so launching shows only where it is the slower of the two.
-        seconds[last_cause] += max(0.0, launches * engine.launch_s - sum(seconds.values()) + seconds["data"])
-        seconds["tensor"] += doublings * engine.run.collective_wait * engine.launch_s * (1 - engine.tensor_overlap)
+                if work.traffic_cause == "data":
+                    seconds[work.cause] += count * sum([self.interference_s(one.nbytes) for one in work.collectives])
         return seconds
+
+    def interference_s(self, nbytes: float) -> float:
+        """What compute loses to data traffic that runs beside it."""
+        engine = self.engine
+        return streaming_seconds(self.device, engine.run.overlap_passes * nbytes) if "overlap" in engine.passes else 0.0
+
+    def launching_s(self, works: Mapping[Work, int]) -> float:
+        launches = 0
+        for work, count in works.items():
+            composite = self._composite(work.kernels[-1]) if work.kernels else None
+            launches += count * (
+                len(work.kernels) + len(work.collectives) + (composite.launches - 1 if composite else 0)
+            )
+        return launches * self.engine.launch_s
+
+    def waiting_s(self, works: Mapping[Work, int]) -> float:
+        """A tensor-parallel collective starts only when the last host of its group has launched it."""
+        blocking = [(work, count) for work, count in works.items() if work.traffic_cause == "tensor"]
+        doublings = sum([count * log2(one.group.size) for work, count in blocking for one in work.collectives])
+        engine = self.engine
+        return doublings * engine.run.collective_wait * engine.launch_s * (1 - engine.tensor_overlap)
 
     def overlapped(self, seconds: Seconds, behind: Seconds, unhidden_s: float = 0.0) -> Seconds:
         """Hide `data` traffic behind the compute of `behind`, but for the part that has nothing left to hide behind."""

@@ -106,6 +106,6 @@ def task_work(task: Task, place: Place) -> Work:
 def _traffic_cause(step: Step, tensor: Tensor, mesh: Mesh) -> str:
     if tensor.kind == "parameter":
         return "data"
-    if tensor.density < 1 and step.kind == "all_to_all":
-        return "expert"
+    if tensor.density < 1:
+        return "expert" if step.kind == "all_to_all" else "tensor"
     return "context" if set(step.axes) <= set(mesh.groups.get("cp", ())) else "tensor"

@@ -1,6 +1,5 @@
 """What the bounds need to know of the cluster, and the weights' bytes and traffic under each ZeRO stage, by formula."""
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,8 +15,9 @@ from planner.search.space import Frame, Space, Storage
 
 
 class Stages(NamedTuple):
-    """By stage, its time relative to the fastest device's and its memory. `slowdown` is that of a balanced cut."""
+    """By stage: its slowest kind of device, that one's pace, and its memory. `slowdown` is that of a balanced cut."""
 
+    kind: Array
     pace: Array
     limit_nbytes: Array
     slowdown: float
@@ -28,6 +28,7 @@ class Mean(NamedTuple):
 
     stage_nbytes: float
     layer_nbytes: float
+    update_s: float
     gather_s: float
     reduce_s: float
     unhidden_gather_s: float
@@ -43,8 +44,7 @@ class Arithmetic:
         self.space, cluster, precision = space, space.cluster, space.job.precision
         self.devices = sorted(cluster.device_kinds(0, cluster.devices), key=lambda one: -one.peak_flops(precision))
         self.device = self.devices[0]
-        # Waiting for the host is left to the exact bounds: it does not add up with the device's time.
-        self.device_pricers = [Pricer(cluster, one, replace(space.engine, launch_s=0.0)) for one in self.devices]
+        self.pricers = [Pricer(cluster, device, space.engine) for device in self.devices]
         self.limit_nbytes = usable_nbytes(max(device.memory_bytes for device in self.devices), space.engine)
         self.repeats = repeats_of(space.graph)
         self.main = int(self.repeats.argmax())
@@ -55,12 +55,22 @@ class Arithmetic:
 
     @lru_cache(maxsize=4096)  # noqa: B019  (it lives as long as its search)
     def stages(self, paces: tuple[float, ...], count: int) -> Stages:
+        kind, limit_nbytes = self._hardware(count)
+        pace = np.array(paces)[kind]
+        return Stages(kind, pace, limit_nbytes, float(count / (1 / pace).sum()))
+
+    @lru_cache(maxsize=256)  # noqa: B019
+    def _hardware(self, stages: int) -> tuple[Array, Array]:
         cluster = self.space.cluster
-        size = cluster.devices // count
-        kinds = [cluster.device_kinds(stage * size, (stage + 1) * size) for stage in range(count)]
-        pace = np.array([paces[max(map(self.devices.index, own))] for own in kinds])
+        size = cluster.devices // stages
+        kinds = [cluster.device_kinds(stage * size, (stage + 1) * size) for stage in range(stages)]
         limits = [usable_nbytes(min(device.memory_bytes for device in own), self.space.engine) for own in kinds]
-        return Stages(pace, np.array(limits), float(count / (1 / pace).sum()))
+        return np.array([max(map(self.devices.index, own)) for own in kinds]), np.array(limits)
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def most_interference_s(self, weights: Weights) -> Array:
+        """By block, of one pass: its weights are gathered, and their gradients reduced at twice the width."""
+        return np.array([self.pricers[0].interference_s(3 * (dense[2] + experts[2])) for dense, experts in weights])
 
     def least_slowdown(self, paces: tuple[float, ...]) -> float:
         """With every device kept busy."""
@@ -79,16 +89,17 @@ class Arithmetic:
         if (key := (frame.family[:4], frame.pp, weights, accumulates)) not in self._stored:
             storages = self.space.storages(frame)
             rows = [self._store(frame, weights, storage, accumulates) for storage in storages]
-            table = np.array(rows).reshape(len(storages), len(weights), 5).swapaxes(1, 2)
+            table = np.array(rows).reshape(len(storages), len(weights), 6).swapaxes(1, 2)
             repeats = np.array([[zero == 3, zero >= 2] for zero, _ in storages], bool).reshape(-1, 2)
-            stored = Stored(storages, table[:, 0], table[:, 1:3], table[:, 3:], repeats, 0 * table[:, 0])
+            stored = Stored(storages, table[:, 0], table[:, 1:3], table[:, 3:5], repeats, table[:, 5])
             self._stored[key] = stored, self.means(stored, frame.pp)
         return self._stored[key]
 
     def means(self, stored: Stored, stages: int) -> list[Mean]:
         share = self.repeats / stages
-        columns = stored.nbytes @ share, stored.nbytes[:, self.main], stored.traffic_s @ share
-        return list(map(Mean._make, np.column_stack([*columns, stored.unhidden_s @ share, stored.repeats]).tolist()))
+        columns = stored.nbytes @ share, stored.nbytes[:, self.main], stored.update_s @ share
+        traffic_s = stored.traffic_s @ share, stored.unhidden_s @ share
+        return list(map(Mean._make, np.column_stack([*columns, *traffic_s, stored.repeats]).tolist()))
 
     def _store(self, frame: Frame, weights: Weights, storage: Storage, accumulates: bool) -> list[list[float]]:
         space, family, zero = self.space, frame.family, storage.zero
@@ -97,10 +108,11 @@ class Arithmetic:
         wider = 2 if space.engine.fp32_reduction and space.job.precision != "fp32" else 1
         rows = []
         for block, sides in enumerate(weights):
-            nbytes, seconds = 0.0, np.zeros((2, 2))
+            nbytes, updated_nbytes, seconds = 0.0, 0.0, np.zeros((2, 2))
             for (optimizer, gradient, working), group in zip(sides, groups):
                 size = group.axes[0][0]
-                nbytes += optimizer / (size if zero else 1) + accumulates * gradient / (size if zero >= 2 else 1)
+                updated_nbytes += optimizer / (size if zero else 1)
+                nbytes += accumulates * gradient / (size if zero >= 2 else 1)
                 # Under ZeRO 3, the weights outside the repeated layers stay gathered.
                 nbytes += working * (zero < 3 or (size > 1 and INDEX not in space.graph.blocks[block][0].name))
                 if gradient and size > 1:
@@ -109,11 +121,12 @@ class Arithmetic:
                         Collective("reduce_scatter" if zero else "all_reduce", wider * working, group)
                     )
                     seconds += np.transpose([gathering, reducing + gathering * (zero == 3 and block > 0)])
-            rows.append([nbytes, *seconds.ravel()])
+            update_s = 2 * updated_nbytes / self.device.memory_bytes_per_s  # read once, and written once
+            rows.append([nbytes + updated_nbytes, *seconds.ravel(), update_s])
         return rows
 
     @lru_cache(maxsize=1 << 14)  # noqa: B019
     def _traffic_s(self, collective: Collective) -> Array:
         """Traffic slows the compute beside it, which then has that much more room to hide it in."""
-        seconds = self.device_pricers[0].seconds({Work("compute", (), (collective,), "data"): 1})
+        seconds = self.pricers[0].device_seconds({Work("compute", (), (collective,), "data"): 1})
         return np.array([seconds["data"] + (1 - self.overlap) * seconds["compute"], seconds["compute"]])

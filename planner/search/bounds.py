@@ -15,7 +15,7 @@ from planner.graph.ir import Array, Graph
 from planner.program.schedules import SCHEDULES
 from planner.search.arithmetic import Arithmetic
 from planner.search.flight import bubble_share, in_flight
-from planner.search.profiles import Profile, Stored
+from planner.search.profiles import ADDING, Profile, Stored
 from planner.search.space import Frame, Pipeline, Storage
 
 
@@ -31,18 +31,12 @@ class Outlook(NamedTuple):
 class Reckoning:
     """One frame, from a quick bound on all its layouts down to a bound on each.
 
-    `scale` takes the profiles' micro-batch to the frame's. If `lean` is not `fast`, some layers may be recomputed,
-    and what comes out is no bound but a promise: what balanced stages would take that recompute just enough to fit.
+    If `lean` is not `fast`, some layers may be recomputed, and what comes out is no bound but a promise: what
+    balanced stages would take that recompute just enough to fit.
     """
 
     def __init__(
-        self,
-        arithmetic: Arithmetic,
-        frame: Frame,
-        fast: Profile,
-        lean: Profile,
-        scale: float = 1.0,
-        stored: Stored | None = None,
+        self, arithmetic: Arithmetic, frame: Frame, fast: Profile, lean: Profile, stored: Stored | None = None
     ) -> None:
         self.arithmetic, self.frame, self.fast, self.lean = arithmetic, frame, fast, lean
         self.count = count = arithmetic.space.micro_batches(frame)
@@ -52,16 +46,16 @@ class Reckoning:
         )
         self.stages, limit = arithmetic.stages(fast.paces, pp), arithmetic.limit_nbytes
         a_stage = self.stages.slowdown / pp
-        forward_s, backward_s = (scale * a_stage * total for total in fast.totals[:2])
-        self.stage_s, self.extra_s = forward_s + backward_s, scale * a_stage * lean.totals.backward_s - backward_s
+        forward_s, backward_s = (a_stage * total for total in fast.totals[:2])
+        self.stage_s, self.extra_s = forward_s + backward_s, a_stage * lean.totals.backward_s - backward_s
         self.adding_s = a_stage * fast.totals.adding_s
-        self.layer_s = scale * float(fast.forward_s[main] + fast.backward_s[main])
+        self.layer_s = float(fast.layer_s[main])
         # The first stage has at least its share of the most repeated block, for each micro-batch in flight.
         layers = int(arithmetic.repeats[main]) * min(1.0, self.stages.slowdown / float(self.stages.pace[0]))
         first = min(layers // pp, 0.9 * layers / pp) if pp > 1 else 0
-        passing = scale * float(lean.passing_nbytes[-1]) / pp
-        on_first = [first * min(pp, count) * scale * float(profile.kept_nbytes[main]) for profile in (fast, lean)]
-        on_mean = [scale * profile.totals.kept_nbytes / pp + passing for profile in (fast, lean)]
+        passing = float(lean.passing_nbytes[-1]) / pp
+        on_first = [first * min(pp, count) * float(profile.kept_nbytes[main]) for profile in (fast, lean)]
+        on_mean = [profile.totals.kept_nbytes / pp + passing for profile in (fast, lean)]
         self.excess_nbytes, self.floor_s = inf, inf
         for mean in means:
             needed, needed_lean = (
@@ -74,7 +68,7 @@ class Reckoning:
                 gather_s = max(mean.unhidden_gather_s, mean.gather_s - arithmetic.overlap * forward_s)
                 reduce_s = max(mean.unhidden_reduce_s, mean.reduce_s - arithmetic.overlap * backward_s)
                 traffic_s = gather_s * count**mean.gathers_often + reduce_s * count**mean.reduces_often
-                self.floor_s = min(self.floor_s, count * often_s + traffic_s)
+                self.floor_s = min(self.floor_s, count * often_s + traffic_s + mean.update_s)
 
     def least_s(self, pipeline: Pipeline | None = None) -> float:
         """Under this schedule, or under any."""
@@ -115,31 +109,27 @@ class Reckoning:
         cut = _cut(space.graph, space.bounds or even_bounds(space.graph, pp * pipeline.virtual_stages))
         layers = cut.counts.reshape(-1, pp, len(arithmetic.repeats)).sum(0)
         entering_s = np.append(0, self.link_s[cut.first[1:]])
-        pace = np.tile(self.stages.pace, pipeline.virtual_stages)
-        passes_s = pace * np.array([cut.counts @ profile.forward_s, cut.counts @ profile.backward_s])
+        kinds = np.tile(self.stages.kind, pipeline.virtual_stages)
+        times_s = np.einsum("cpb,cb->pc", profile.passes_s[kinds], cut.counts)
+        passes_s, adding_s = times_s[:ADDING], times_s[ADDING]
         # A chunk's first block has nothing to hide its traffic behind.
         exposed_s = np.maximum(arithmetic.exposed_s(stored, cut.counts.T, passes_s), stored.traffic_s[:, :, cut.first])
         chunk_s = passes_s.sum(0) + arithmetic.blocking * (entering_s + np.append(entering_s[1:], 0))
-        chunk_s = (
-            chunk_s
-            + ~stored.repeats[:, 1:] * (cut.counts @ profile.adding_s)
-            + (stored.repeats[:, :, None] * exposed_s).sum(1)
-        )
-        busy_s = count * chunk_s.reshape(len(chunk_s), -1, pp).sum(1)
+        chunk_s = chunk_s + ~stored.repeats[:, 1:] * adding_s + (stored.repeats[:, :, None] * exposed_s).sum(1)
         there_s, back_s = (np.append(0, (part[: pp - 1] + entering_s[1:pp]).cumsum()) for part in passes_s)
-        if SCHEDULES[pipeline.schedule].splits_backward and profile.deferred_s is None:
+        done_s = there_s + count * chunk_s.reshape(len(chunk_s), -1, pp).sum(1)
+        defers = SCHEDULES[pipeline.schedule].splits_backward
+        if defers and profile.deferred_s is None:
             back_s = 0 * back_s
-        elif SCHEDULES[pipeline.schedule].splits_backward:
-            deferred_s = pace * (cut.counts @ profile.deferred_s)
+        elif defers:
+            deferred_s = self.stages.pace * (cut.counts @ profile.deferred_s)
             lag_s = np.minimum(np.arange(1, pp + 1), count) * (deferred_s + exposed_s[:, 1] * stored.repeats[:, 1:])
             back_s = np.maximum(back_s - np.append(0, deferred_s[:-1].cumsum()) - lag_s, 0)
-        # What a later stage does once a step happens while the gradient is still on its way back.
-        behind_s = np.array([layers[0] @ profile.forward_s, layers[0] @ (profile.backward_s + profile.adding_s)])
-        once_s = np.maximum(arithmetic.exposed_s(stored, layers[0], pace[0] * behind_s), stored.traffic_s[:, :, 0])
-        once_s = (~stored.repeats * once_s).sum(1) + stored.update_s @ layers[0]
-        time_s = (busy_s + there_s + back_s).max(1) + once_s * (
-            not SCHEDULES[pipeline.schedule].splits_backward or pp == 1
-        )
+        behind_s = np.array([passes_s[0], passes_s[1] + adding_s]).reshape(2, -1, pp).sum(1)
+        once_s = np.maximum(arithmetic.exposed_s(stored, layers.T, behind_s), stored.traffic_s[:, :, cut.first[:pp]])
+        once_s = (~stored.repeats[:, :, None] * once_s).sum(1) + stored.update_s @ layers.T
+        # What a later stage does once a step may happen while the gradient is still on its way back to the first.
+        time_s = np.maximum((done_s + back_s).max(1) + once_s[:, 0] * (not defers), (done_s + once_s).max(1))
         held = flying.ahead * (cut.counts @ profile.kept_nbytes) + flying.lagging * (cut.counts @ lagging_nbytes)
         nbytes = stored.nbytes @ layers.T + held.reshape(-1, pp).sum(0) + profile.passing_nbytes[cut.last[-pp:]]
         return self._outlooks(pipeline, time_s, (nbytes - self.stages.limit_nbytes).max(1))
@@ -149,7 +139,7 @@ class Reckoning:
         virtual, flying = pipeline.virtual_stages, in_flight(pipeline, pp, self.count)
         # Every stage may have as many layers as the slowest chunk has room for.
         chunk_s, share = self._slowest_s(virtual), arithmetic.repeats / pp
-        pace, limit_nbytes, slowdown = self.stages
+        _, pace, limit_nbytes, slowdown = self.stages
         load = slowdown / pace
         if pp > 1 and share[arithmetic.main] * self.layer_s * slowdown > self.stage_s / 2:
             share[arithmetic.main] = virtual * -(-arithmetic.repeats[arithmetic.main] // (pp * virtual))
@@ -187,7 +177,7 @@ class Reckoning:
         pace = np.tile(self.stages.pace, virtual)
         if len(pace) == 1 or repeats[main] < len(pace) or not self.layer_s:
             return self.stage_s / virtual
-        loads = repeats * (fast.forward_s + fast.backward_s) / self.layer_s
+        loads = repeats * fast.layer_s / self.layer_s
         ends = np.zeros(len(pace))
         ends[[0, -1]] = loads[:main].sum(), loads[main + 1 :].sum()
         # The slowest chunk has a whole number of layers, near its fair share, beside what is left of its end.

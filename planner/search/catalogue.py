@@ -12,7 +12,7 @@ from planner.graph.ir import BATCH, SEQ, Array
 from planner.search import shardings
 from planner.search.arithmetic import Arithmetic
 from planner.search.op_choices import Terms
-from planner.search.profiles import Profile, Profiler, Stored, Totals, Weights, sketch
+from planner.search.profiles import ADDING, DEVICE, LAUNCHING, Profile, Profiler, Stored, Survey, Weights, sketch
 from planner.search.space import Family, Frame, Pipeline, Space, Storage
 from planner.sharding.sharding import Sharding
 from spmd_rules import Mesh
@@ -27,54 +27,62 @@ class Catalogue:
     def __init__(self, space: Space) -> None:
         self.space, self.arithmetic = space, Arithmetic(space)
         self.faults: list[str] = []
-        self._profiler = Profiler(self.arithmetic.device_pricers)
-        self._profiles: dict[tuple[Family, int], Profile | None] = {}
+        self._profiler = Profiler(self.arithmetic.pricers)
+        self._surveys: dict[tuple[Family, int], Survey | None] = {}
         self._shardings: dict[tuple[Sharding, int], Sharding | None] = {}
         self._routed_s: dict[tuple[Family, int], Array | None] = {}
         self.large = space.job.global_batch if BATCH in space.graph.fixed else _LARGE_MICRO_BATCH
 
-    def of(self, family: Family, micro_batch: int) -> Profile | None:
-        if (key := (family, micro_batch)) not in self._profiles:
-            self._profiles[key] = None
+    @lru_cache(maxsize=1 << 15)  # noqa: B019  (it lives as long as its search)
+    def rough(self, family: Family, micro_batch: int, surveyed_at: int) -> Profile | None:
+        """No slower and no larger than the family at this micro-batch, going by a survey at that one."""
+        if not (survey := self._assembled(family, surveyed_at)):
+            return None
+        if (ratio := micro_batch / self.samples(family, surveyed_at)) != 1:
+            survey = survey.scaled(ratio)
+        device_s, launching_s = survey.times_s[:, DEVICE], survey.times_s[:, LAUNCHING]
+        # While the device waits for the host, it can do for nothing what the bounds will add to these times.
+        absorbed_s = device_s[:, ADDING:] + self.arithmetic.most_interference_s(survey.weights)
+        passes_s = np.maximum(device_s, launching_s - absorbed_s)
+        passes_s[:, ADDING] = device_s[:, ADDING]
+        return Profile(self.arithmetic.repeats, passes_s, *survey[2:])
+
+    def _survey(self, family: Family, micro_batch: int) -> Survey | None:
+        if (key := (family, micro_batch)) not in self._surveys:
+            self._surveys[key] = None
             try:
                 if sharding := self._sharding(family, micro_batch):
                     plan = sketch(self.space, self.space.smallest_mesh(family), micro_batch, sharding)
                     same_program = micro_batch != self.large and family.sharding != "searched"
-                    large = self.of(family, self.large) if same_program else None
+                    large = self._survey(family, self.large) if same_program else None
                     ratio = self.samples(family, micro_batch) / self.samples(family, self.large)
-                    like = (large, ratio) if large else None
-                    self._profiles[key] = self._profiler.profile(plan, family.recompute, like)
+                    self._surveys[key] = self._profiler.survey(plan, family.recompute, large and (large, ratio))
             except InputError as error:
                 self.faults.append(str(error))
-        return self._profiles[key]
+        return self._surveys[key]
 
-    @lru_cache(maxsize=1 << 15)  # noqa: B019  (it lives as long as its search)
-    def rough(self, family: Family, micro_batch: int) -> Profile | None:
-        """No slower and no larger than the family's profile, and put together from parts that many families share.
+    @lru_cache(maxsize=1 << 15)  # noqa: B019
+    def _assembled(self, family: Family, micro_batch: int) -> Survey | None:
+        """A mixture of experts has too many families to survey each, so its surveys are put together from parts.
 
         Outside the experts, time does not depend on ep and etp; inside, it depends only on those and the tokens.
         """
-        if (dense := self._stand_in(family)) == family or not (base := self.of(dense, micro_batch)):
-            return self.of(dense, micro_batch)
+        base = self._survey(dense := self._stand_in(family), micro_batch)
+        if dense == family or not base:
+            return base
         # Tokens that tp already replicates need not be gathered for etp.
         etp = family.etp // (gcd(family.etp, family.tp) if family.sharding == "plain" else 1)
-        share = family.tp * family.cp
-        counted = share if micro_batch != self.large else 1
-        tokens = -(-micro_batch * (self.space.job.seq_len or 1) // counted)
+        devices, parts = family.tp * family.cp, family.ep * family.etp
+        sharing = 1 if micro_batch == self.large else devices
+        tokens = -(-micro_batch * (self.space.job.seq_len or 1) // sharing)
         routed_s = self._experts_s(Family(1, 1, family.ep, etp, "plain", "all-gather", family.recompute), tokens)
         if routed_s is None:
             return None
-        parts = family.ep * family.etp
-        forward_s, backward_s = np.array(base[:2]) - base.routed_s[:2] + routed_s[:2] * (counted / share)
-        adding_s = base.adding_s - base.routed_s[2] * (1 - 1 / parts)
-        totals = np.array([forward_s, backward_s, adding_s, base.kept_nbytes]) @ self.arithmetic.repeats
-        return base._replace(
-            forward_s=forward_s,
-            backward_s=backward_s,
-            adding_s=adding_s,
-            weights=_with_experts_split(base.weights, parts),
-            totals=Totals(*totals.tolist()),
-        )
+        routed_s = routed_s.copy()
+        routed_s[:, DEVICE] *= sharing / devices
+        routed_s[:, :, ADDING] = base.routed_s[:, :, ADDING] / parts
+        times_s = base.times_s - base.routed_s + routed_s
+        return base._replace(times_s=times_s, routed_s=routed_s, weights=_with_experts_split(base.weights, parts))
 
     def _stand_in(self, family: Family) -> Family:
         """The family with its experts left whole, if its profile can be put together from that one's."""
@@ -96,19 +104,19 @@ class Catalogue:
     def saves_memory(self, family: Family) -> bool:
         """Whether its kind of recompute is of any use. Beside flash attention, selective is not."""
         fastest = family._replace(recompute=self.space.recompute_modes[0])
-        own, other = (self.of(self._stand_in(one), self.large) for one in (family, fastest))
-        return family == fastest or bool(own and other and own.totals.kept_nbytes < other.totals.kept_nbytes)
+        own, other = (self._survey(self._stand_in(one), self.large) for one in (family, fastest))
+        return family == fastest or bool(own and other and (own.kept_nbytes < other.kept_nbytes).any())
 
     def exact(self, frame: Frame, pipeline: Pipeline, storage: Storage) -> tuple[Profile, Stored] | None:
         mesh = self.space.mesh(frame.family, frame.dp, frame.pp, storage.zero_group)
-        sharding, rough = (
-            self._sharding(frame.family, frame.micro_batch, mesh),
-            self.of(frame.family, frame.micro_batch),
-        )
+        sharding = self._sharding(frame.family, frame.micro_batch, mesh)
+        at = frame.micro_batch if frame.family.sharding == "searched" else self.large
+        rough = self._survey(frame.family, at)
         if not (sharding and rough):
             return None
         plan = sketch(self.space, mesh, frame.micro_batch, sharding, pipeline.schedule)
-        return self._profiler.exact(plan, frame.family.recompute, storage, rough)
+        ratio = frame.micro_batch / self.samples(frame.family, at)
+        return self._profiler.exact(plan, frame.family.recompute, storage, rough.scaled(ratio))
 
     def lagging_nbytes(self, frame: Frame) -> Array:
         family = self._stand_in(frame.family)

@@ -79,20 +79,19 @@ class Explorer:
         profiles, bounds_s = self.profiles, []
         samples_a_device = self.space.job.global_batch * dense.tp * dense.cp / self.space.cluster.devices
         for family in self.space.with_experts(dense):
-            if (profile := profiles.rough(family, profiles.large)) and profiles.saves_memory(family):
-                sample_s = sum(profile.totals[:2]) / profiles.samples(family, profiles.large)
+            samples = profiles.samples(family, profiles.large)
+            if (profile := profiles.rough(family, samples, profiles.large)) and profiles.saves_memory(family):
+                sample_s = sum(profile.totals[:2]) / samples
                 bounds_s.append(_SAFETY * sample_s * samples_a_device * self.arithmetic.least_slowdown(profile.paces))
                 self._push(max(bounds_s[-1], known_s), partial(self._list_frames, family))
         if bounds_s:
             kind = dense.sharding * (dense.tp > 1), dense.context_style * (dense.cp > 1), dense.recompute
             self._busy_s.setdefault(kind, {})[dense.tp, dense.cp] = min(bounds_s)
 
-    def _reckon(self, frame: Frame, micro_batch: int) -> Reckoning | None:
-        """From the profiles at this micro-batch."""
-        family = frame.family
-        fast, lean = (self.profiles.rough(one, micro_batch) for one in (family, self._leanest(family)))
-        scale = frame.micro_batch / self.profiles.samples(family, micro_batch)
-        return Reckoning(self.arithmetic, frame, fast, lean, scale) if fast and lean else None
+    def _reckon(self, frame: Frame, surveyed_at: int) -> Reckoning | None:
+        families = frame.family, self._leanest(frame.family)
+        fast, lean = (self.profiles.rough(family, frame.micro_batch, surveyed_at) for family in families)
+        return Reckoning(self.arithmetic, frame, fast, lean) if fast and lean else None
 
     def _list_frames(self, family: Family) -> None:
         full: set[int] = set()

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.timeline import Pricer
+from costmodel.timeline import Pricer, Seconds
 from planner.decisions import Chunk, Decisions
 from planner.graph.ir import INDEX, Array, Block, Graph, Tensor
 from planner.ops.site import Geometry
@@ -28,6 +28,33 @@ Weights = tuple[tuple[tuple[float, ...], ...], ...]
 """By block, for the weights that all replicas have and for the experts': the bytes that ZeRO 1, 2 and 3 each shard."""
 
 
+FORWARD, BACKWARD, ADDING = range(3)
+DEVICE, LAUNCHING = range(2)
+
+
+class Survey(NamedTuple):
+    """By block, for one micro-batch, without any traffic of parameters or their gradients.
+
+    `times_s` is by kind of device (the fastest first), by device's time and host's, and by pass. Adding whole
+    gradients into their accumulators is a pass of its own, since from ZeRO 2 on only shards are added. `routed_s` is
+    the experts' part of those times.
+    """
+
+    times_s: Array
+    routed_s: Array
+    kept_nbytes: Array
+    passing_nbytes: Array
+    entering_nbytes: Array
+    weights: Weights
+
+    def scaled(self, ratio: float) -> "Survey":
+        """For a smaller micro-batch, which takes no less than its share of the device's time, and as many launches."""
+        share = np.ones((2, 3, 1))
+        share[DEVICE, :ADDING] = ratio
+        kept, passing, entering = (ratio * nbytes for nbytes in self[2:5])
+        return Survey(share * self.times_s, share * self.routed_s, kept, passing, entering, self.weights)
+
+
 class Totals(NamedTuple):
     forward_s: float
     backward_s: float
@@ -35,25 +62,35 @@ class Totals(NamedTuple):
     kept_nbytes: float
 
 
-class Profile(NamedTuple):
-    """By block, for one micro-batch, without any traffic of parameters or their gradients.
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """What the bounds take a micro-batch to cost. `passes_s` is by kind of device, pass and block.
 
-    Adding whole gradients into their accumulators is timed apart, since from ZeRO 2 on only shards are added.
-    `routed_s` is the experts' share of those three times, and `deferred_s` the part of the backward pass that a
-    schedule may put off, if that is known. Times are on the fastest device; `paces` has each kind's relative to it.
+    `deferred_s` is the part of the backward pass that a schedule may put off, if that is known.
     """
 
-    forward_s: Array
-    backward_s: Array
-    adding_s: Array
+    repeats: Array
+    passes_s: Array
     kept_nbytes: Array
     passing_nbytes: Array
     entering_nbytes: Array
     weights: Weights
-    totals: Totals
-    routed_s: Array
-    paces: tuple[float, ...]
     deferred_s: Array | None = None
+
+    @cached_property
+    def totals(self) -> Totals:
+        """Of the whole model, on the fastest device."""
+        return Totals(*(np.vstack([self.passes_s[0], self.kept_nbytes]) @ self.repeats).tolist())
+
+    @cached_property
+    def layer_s(self) -> Array:
+        return np.asarray(self.passes_s[0, FORWARD] + self.passes_s[0, BACKWARD])
+
+    @cached_property
+    def paces(self) -> tuple[float, ...]:
+        """The time on each kind of device, over that on the fastest."""
+        times_s = (self.passes_s[:, :ADDING] @ self.repeats).sum(1)
+        return tuple((times_s / times_s[0]).tolist())
 
 
 class Stored(NamedTuple):
@@ -116,77 +153,59 @@ def sharing_on_one_stage(graph: Graph) -> Mapping[Block, tuple[SharedUse, ...]]:
 class Profiler:
     """Block programs are symbolic, so shardings that differ only in the sizes of their axes are lowered once."""
 
-    def __init__(self, device_pricers: Sequence[Pricer]) -> None:
+    def __init__(self, pricers: Sequence[Pricer]) -> None:
         """There is one for each kind of device, the fastest first."""
-        self.device_pricer, self._slower = device_pricers[0], device_pricers[1:]
+        self.pricers = pricers
         self._lowered: dict[object, Sharding] = {}
 
-    def profile(self, plan: Decisions, recompute: str, like: tuple[Profile, float] | None = None) -> Profile:
-        """`like` is the profile of the same program at another micro-batch, and the ratio: bytes just scale."""
-        geometry, programs, repeats = plan.geometry, self._programs(plan, recompute), repeats_of(plan.graph)
-        passes_s, *slower_s = (self._passes_s(programs, plan, pricer) for pricer in (self.device_pricer, *self._slower))
-        routed_s = self._passes_s(programs, plan, self.device_pricer, sides=[True])
-        paces = tuple(float((one[:2] @ repeats).sum() / (passes_s[:2] @ repeats).sum()) for one in slower_s)
+    def survey(self, plan: Decisions, recompute: str, like: tuple[Survey, float] | None = None) -> Survey:
+        """`like` is the survey of the same program at another micro-batch, and the ratio: bytes just scale."""
+        geometry, programs = plan.geometry, self._programs(plan, recompute)
+        dense_s, routed_s = (self._times_s(programs, plan, routed) for routed in (False, True))
         if like:
-            kept, passing, entering = (like[1] * nbytes for nbytes in like[0][3:6])
-            weights = like[0].weights
-        else:
-            kept, _, passing = np.array([footprint(block_memory(p, geometry, plan.engine)) for p in programs]).T
-            entering = np.array([sum(nbytes_of(value, geometry) for value in program.inputs) for program in programs])
-            weights = tuple(_weights(program, geometry, expert_weights(plan.graph)) for program in programs)
-        totals = Totals(*(np.vstack([passes_s, kept]) @ repeats).tolist())
-        return Profile(
-            passes_s[0], passes_s[1], passes_s[2], kept, passing, entering, weights, totals, routed_s, (1.0, *paces)
-        )
+            return like[0].scaled(like[1])._replace(times_s=dense_s + routed_s, routed_s=routed_s)
+        kept, _, passing = np.array([footprint(block_memory(p, geometry, plan.engine)) for p in programs]).T
+        entering = np.array([sum(nbytes_of(value, geometry) for value in program.inputs) for program in programs])
+        weights = tuple(_weights(program, geometry, expert_weights(plan.graph)) for program in programs)
+        return Survey(dense_s + routed_s, routed_s, kept, passing, entering, weights)
 
     def routed_s(self, plan: Decisions, recompute: str) -> Array:
-        return self._passes_s(self._programs(plan, recompute), plan, self.device_pricer, sides=[True])
+        return self._times_s(self._programs(plan, recompute), plan, routed=True)
 
-    def _passes_s(
-        self, programs: list[BlockProgram], plan: Decisions, pricer: Pricer, sides: Sequence[bool] = (False, True)
-    ) -> Array:
-        """By pass and by block: of the tasks outside the experts (False) and inside them (True)."""
+    def _times_s(self, programs: list[BlockProgram], plan: Decisions, routed: bool) -> Array:
         place, experts = Place(plan.geometry, plan.mesh), expert_weights(plan.graph)
-        rows = [[_side_s(_tasks(program, experts, side), place, pricer) for side in sides] for program in programs]
-        return np.asarray(np.sum(rows, axis=1).T)
+        lists = [_tasks(program, experts, routed) for program in programs]
+        times_s = np.array([[_times_s(tasks, place, pricer) for tasks in lists] for pricer in self.pricers])
+        return np.moveaxis(times_s, 1, -1)
 
-    def exact(self, plan: Decisions, recompute: str, storage: Storage, rough: Profile) -> tuple[Profile, Stored]:
+    def exact(self, plan: Decisions, recompute: str, storage: Storage, rough: Survey) -> tuple[Profile, Stored]:
         """From the very programs that the plan would run, on its real mesh."""
         graph, geometry, settings = plan.graph, plan.geometry, settings_of(plan)._replace(zero=storage.zero)
-        place, pricer = Place(geometry, plan.mesh), self.device_pricer._replace(engine=plan.engine)
-        repeats = np.array([[storage.zero == 3, storage.zero >= 2]])
+        place, often = Place(geometry, plan.mesh), np.array([[storage.zero == 3, storage.zero >= 2]])
         passes = [Phase.FORWARD], [Phase.BACKWARD, Phase.WEIGHT]
-        traffic = passes[0] if repeats[0, 0] else [Phase.REFRESH], passes[1] if repeats[0, 1] else [Phase.REDUCE]
-        rows = []
+        traffic = passes[0] if often[0, 0] else [Phase.REFRESH], passes[1] if often[0, 1] else [Phase.REDUCE]
+        times_s, rows = [], []
         for block, shared in sharing_on_one_stage(graph).items():
             mode = recompute if block.role == "layer" else "none"
             own = settings._replace(recompute=mode, shared=tuple(use._replace(zero=storage.zero) for use in shared))
             program = lower_block(block, plan.chunks[0].sharding, own)
-            seconds, memory = block_seconds(program, place, pricer), block_memory(program, geometry, plan.engine)
-            busy_s = {phase: sum(by_cause.values()) - by_cause["data"] for phase, by_cause in seconds.items()}
+            by_kind = [block_seconds(program, place, pricer) for pricer in self.pricers]
+            times_s.append([[*(_busy_s(seconds, phases) for phases in passes), 0.0] for seconds in by_kind])
+            memory, gathered = block_memory(program, geometry, plan.engine), prefetched_nbytes([(program, 1)], geometry)
             lazy = memory.state_nbytes[Kind.GRADIENT] * (plan.micro_batches == 1)
-            gathered = prefetched_nbytes([(program, 1)], geometry)
             rows.append(
                 [
-                    *(sum(busy_s[phase] for phase in phases) for phases in (*passes, [Phase.WEIGHT], STEP_PHASES)),
-                    *(sum(seconds[phase]["data"] for phase in phases) for phases in traffic),
+                    *(_busy_s(by_kind[0], phases) for phases in ([Phase.WEIGHT], STEP_PHASES)),
+                    *(sum(by_kind[0][phase]["data"] for phase in phases) for phases in traffic),
                     sum(memory.state_nbytes.values()) - lazy + gathered * (INDEX not in block.name),
                     footprint(memory).passing_nbytes + gathered * (INDEX in block.name),
                 ]
             )
-        forward_s, backward_s, deferred_s, update_s, *traffic_s, state, passing = np.array(rows).T
-        counts = repeats_of(graph)
-        totals = Totals(float(counts @ forward_s), float(counts @ backward_s), 0.0, rough.totals.kept_nbytes)
-        profile = rough._replace(
-            forward_s=forward_s,
-            backward_s=backward_s,
-            adding_s=0 * forward_s,
-            passing_nbytes=passing,
-            totals=totals,
-            deferred_s=deferred_s,
-        )
-        return profile, Stored(
-            [storage], state[None], np.array([traffic_s]), 0 * np.array([traffic_s]), repeats, update_s[None]
+        deferred_s, update_s, gather_s, reduce_s, state, passing = np.array(rows).T
+        traffic_s, passes_s = np.array([[gather_s, reduce_s]]), np.moveaxis(np.array(times_s), 0, -1)
+        return (
+            Profile(repeats_of(graph), passes_s, rough.kept_nbytes, passing, *rough[4:], deferred_s),
+            Stored([storage], state[None], traffic_s, 0 * traffic_s, often, update_s[None]),
         )
 
     def lagging_nbytes(self, plan: Decisions, recompute: str) -> Array:
@@ -207,30 +226,38 @@ class Profiler:
         ]
 
 
+def _busy_s(seconds: Mapping[Phase, Seconds], phases: Sequence[Phase]) -> float:
+    return sum([sum(seconds[phase].values()) - seconds[phase]["data"] for phase in phases])
+
+
 @dataclass(frozen=True, eq=False)
 class _Tasks:
-    forward: list[Task]
-    backward: list[Task]
-    adding: list[Task]
+    by_pass: tuple[list[Task], ...]
 
 
 @lru_cache(maxsize=4096)
 def _tasks(program: BlockProgram, experts: frozenset[Tensor], routed: bool) -> _Tasks:
+    """Those inside the experts, or those outside."""
+
     def on_this_side(task: Task) -> bool:
         return routed == any(x.tensor.density < 1 or x.tensor in experts for x in task.inputs + task.outputs)
 
     forward, backward = (list(filter(on_this_side, program.tasks(phase))) for phase in (Phase.FORWARD, Phase.BACKWARD))
     adding = [task for task in backward if task.kind == "accumulate"]
-    return _Tasks(forward, [task for task in backward if task.kind != "accumulate"], adding)
+    return _Tasks((forward, [task for task in backward if task.kind != "accumulate"], adding))
 
 
 @lru_cache(maxsize=4096)
-def _side_s(tasks: _Tasks, place: Place, pricer: Pricer) -> list[float]:
-    if not tasks.forward:
-        return [0.0, 0.0, 0.0]
-    timed = [pricer.seconds(Counter([task_work(x, place) for x in some])) for some in (tasks.forward, tasks.backward)]
-    adding = [kernel for task in tasks.adding for kernel in task_work(task, place).kernels]
-    return [*(sum(seconds.values()) - seconds["data"] for seconds in timed), pricer.kernels_s(adding)]
+def _times_s(tasks: _Tasks, place: Place, pricer: Pricer) -> Array:
+    """The device's and the host's, by pass."""
+    times_s = np.zeros((2, 3))
+    for index, listed in enumerate(tasks.by_pass):
+        works = Counter([work for task in listed if (work := task_work(task, place)).traffic_cause != "data"])
+        if works:
+            waiting_s = pricer.waiting_s(works)
+            times_s[DEVICE, index] = sum(pricer.device_seconds(works).values()) + waiting_s
+            times_s[LAUNCHING, index] = pricer.launching_s(works) + waiting_s
+    return times_s
 
 
 def _weights(program: BlockProgram, geometry: Geometry, experts: frozenset[Tensor]) -> tuple[tuple[float, ...], ...]:
