@@ -1,7 +1,8 @@
 """An op that an importer has no rule for. It is never cut, unless its rows are known to be independent.
 
 Its attributes: `name`, `results` (their shapes) and `dtypes`, `flops` at those shapes, `rowwise` (the inputs whose
-first dimension it keeps, treating each index by itself) and `call` (how PyTorch runs it, if it can).
+rows it keeps, treating each by itself), `row_axes` (for each input and result, if its rows are not its first dimension)
+and `call` (how PyTorch runs it, if it can).
 """
 
 from collections import Counter
@@ -20,15 +21,22 @@ from spmd_rules.rule import Rule
 
 @rule_of("opaque")
 def _rule(
-    given: list[Shape], results: Sequence[Shape], rowwise: Sequence[int] = (), batched: Sequence[int] = (), **_: Any
+    given: list[Shape],
+    results: Sequence[Shape],
+    rowwise: Sequence[int] = (),
+    batched: Sequence[int] = (),
+    row_axes: Sequence[int] = (),
+    **_: Any,
 ) -> Rule:
     """Results that begin like the first input share that dimension even if it stays whole, so the batch goes on."""
     tensors = [*given, *results]
     labels = [dim_labels(len(shape), f"t{at}d") for at, shape in enumerate(tensors)]
     sharing = rowwise or batched or range(len(given))[:1]
+    axes = row_axes or [0] * len(tensors)
+    rows = [tuple(shape[axis : axis + 1]) for shape, axis in zip(tensors, axes)]
     for at in (*sharing, *range(len(given), len(tensors))) if sharing else ():
-        if labels[at] and tuple(tensors[at][:1]) == tensors[sharing[0]][:1]:
-            labels[at][0] = "rows"
+        if rows[at] and rows[at] == rows[sharing[0]]:
+            labels[at][axes[at]] = "rows"
     sizes = {label: size for names, shape in zip(labels, tensors) for label, size in zip(names, shape)}
     rigid = set(sizes) - ({"rows"} if rowwise else set())
     fixed = rigid - ({"rows"} if batched else set())  # `batched` inputs may have any number of rows

@@ -17,10 +17,19 @@ from spmd_rules.library.spatial import Window, windows
 
 def window_ways(site: Site) -> list[Window]:
     attrs, rank = site.attrs, len(site.input_shapes[0]) - 2
-    if site.node.op == "conv":
+    if site.node.op in ("conv", "conv_transpose"):
         spacing = (attrs.get("stride", 1), attrs.get("padding", 0), attrs.get("dilation", 1))
         return windows(rank, site.input_shapes[1][2:], *spacing)
     return windows(rank, attrs["kernel"], attrs.get("stride") or attrs["kernel"], attrs.get("padding", 0))
+
+
+def _sides(site: Site) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape that the window moves over, and the one with an element for each of its steps.
+
+    A transposed convolution is the input gradient of a plain one, so it has them the other way round.
+    """
+    given, result = site.input_shapes[0], site.output_shapes[0]
+    return (result, given) if site.node.op == "conv_transpose" else (given, result)
 
 
 def _padded(site: Site, x: Array, value: float = 0.0) -> Array:
@@ -28,13 +37,13 @@ def _padded(site: Site, x: Array, value: float = 0.0) -> Array:
 
 
 def _unpadded(site: Site, x: Array) -> Array:
-    inside = [slice(way.before, way.before + size) for way, size in zip(window_ways(site), site.input_shapes[0][2:])]
+    inside = [slice(way.before, way.before + size) for way, size in zip(window_ways(site), _sides(site)[0][2:])]
     return x[slice(None), slice(None), *inside]
 
 
 def _taps(site: Site) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
     """For each place in the window: its index in the weight, and the elements of the padded input that it meets."""
-    ways, steps = window_ways(site), site.output_shapes[0][2:]
+    ways, steps = window_ways(site), _sides(site)[1][2:]
     for tap in product(*(range(way.size) for way in ways)):
         starts = [at * way.dilation for at, way in zip(tap, ways)]
         met = [slice(start, start + way.stride * (n - 1) + 1, way.stride) for start, way, n in zip(starts, ways, steps)]
@@ -53,11 +62,11 @@ def _tap_matrices(site: Site, weight: Array) -> Array:
 def _conv(site: Site, x: Array, weight: Array) -> Any:
     padded = _padded(site, x)
     terms = (_tap_matrices(site, weight[tap]) @ _by_group(site, padded[met]) for tap, met in _taps(site))
-    return np.reshape(sum(terms), site.output_shapes[0])
+    return np.reshape(sum(terms), _sides(site)[1])
 
 
 def _conv_input_gradient(site: Site, dy: Array, weight: Array) -> Array:
-    dx = _padded(site, np.zeros(site.input_shapes[0]))
+    dx = _padded(site, np.zeros(_sides(site)[0]))
     for tap, met in _taps(site):
         dx[met] += (_tap_matrices(site, weight[tap]).swapaxes(1, 2) @ _by_group(site, dy)).reshape(dx[met].shape)
     return _unpadded(site, dx)
@@ -71,8 +80,12 @@ def _conv_weight_gradient(site: Site, dy: Array, x: Array) -> Array:
 
 
 def _as_matmul(site: Site) -> dict[str, int]:
-    batch, _, *space = site.output_shapes[0]
-    return {"places": batch * prod(space), "out": site.size("o"), "window": prod(site.input_shapes[1][1:])}
+    (batch, _, *space), (channels, *window) = _sides(site)[1], site.input_shapes[1]
+    return {"places": batch * prod(space), "out": channels // site.size("g"), "window": prod(window)}
+
+
+def _conv_flops(site: Site) -> float:
+    return 2.0 * site.size("g") * prod(_as_matmul(site).values())
 
 
 def _conv_work(m: str, n: str, k: str) -> Work:
@@ -91,7 +104,23 @@ define(
         Gradient((1,), _conv_weight_gradient, (0,), work=_conv_work("out", "window", "places")),
     ],
     work=_conv_work("places", "out", "window"),
-    flops=lambda site: 2.0 * site.size("g") * prod(_as_matmul(site).values()),
+    flops=_conv_flops,
+    heavy=True,
+)
+define(
+    "conv_transpose",
+    _conv_input_gradient,
+    [
+        Gradient((0,), _conv, (1,), work=_conv_work("places", "out", "window")),
+        Gradient(
+            (1,),
+            lambda site, dy, x: _conv_weight_gradient(site, x, dy),
+            (0,),
+            work=_conv_work("out", "window", "places"),
+        ),
+    ],
+    work=_conv_work("places", "window", "out"),
+    flops=_conv_flops,
     heavy=True,
 )
 

@@ -22,6 +22,10 @@ class Window(NamedTuple):
     def steps(self, length: int) -> int:
         return (length + self.before + self.after - self.dilation * (self.size - 1) - 1) // self.stride + 1
 
+    def length(self, steps: int) -> int:
+        """The shortest that takes so many steps."""
+        return (steps - 1) * self.stride + self.dilation * (self.size - 1) + 1 - self.before - self.after
+
 
 def windows(rank: int, kernel: PerDim, stride: PerDim = 1, padding: PerDim = 0, dilation: PerDim = 1) -> list[Window]:
     """`padding` is for both ends, or lists every start and then every end."""
@@ -50,6 +54,27 @@ def conv(shapes: list[Shape], stride: PerDim = 1, padding: PerDim = 0, dilation:
     notation = f"{written(['n', '(g i)', *before], ['(g o)', 'i', *taps])} -> {written(['n', '(g o)', *after])}"
     space = [*before, *after, *taps]
     return declare(notation, shapes, space, space, sizes | {"g": groups}, linear=((0,), (1,)))
+
+
+@rule_of("conv_transpose")
+def conv_transpose(
+    shapes: list[Shape],
+    stride: PerDim = 1,
+    padding: PerDim = 0,
+    dilation: PerDim = 1,
+    groups: int = 1,
+    output_padding: PerDim = 0,
+) -> Rule:
+    """x and a weight of [in channels, out channels / groups, ...]."""
+    ways = windows(len(shapes[0]) - 2, shapes[1][2:], stride, padding, dilation)
+    extras = [output_padding] * len(ways) if isinstance(output_padding, int) else output_padding
+    lengths = [way.length(steps) + extra for way, steps, extra in zip(ways, shapes[0][2:], extras)]
+    if len(extras) != len(ways) or min(extras) < 0 or min(lengths) < 1:
+        raise ShardingError(f"the padding {padding} and output_padding {output_padding} do not suit {shapes[0]}")
+    before, after, taps = (dim_labels(len(ways), letter) for letter in "xyk")
+    notation = f"{written(['n', '(g i)', *before], ['(g i)', 'o', *taps])} -> {written(['n', '(g o)', *after])}"
+    space = [*before, *after, *taps]
+    return declare(notation, shapes, space, space, dict(zip(after, lengths)) | {"g": groups}, linear=((0,), (1,)))
 
 
 @rule_of("max_pool", "avg_pool")

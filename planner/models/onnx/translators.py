@@ -229,6 +229,15 @@ def _conv(call: Call) -> Value:
     return call.op("add", y, call.per_channel(call[2], y)) if call.has(2) else y
 
 
+@_translates("ConvTranspose")
+def _conv_transpose(call: Call) -> Value:
+    _need(not call.setting("output_shape") and not call.setting("auto_pad", "").startswith("SAME"))
+    spacing = dict(zip(("stride", "dilation", "padding"), _spacing(call, call[1].shape[2:])))
+    extra, groups = call.setting("output_padding", 0), call.setting("group", 1)
+    y = call.op("conv_transpose", call[0], call[1], output_padding=extra, groups=groups, **spacing)
+    return call.op("add", y, call.per_channel(call[2], y)) if call.has(2) else y
+
+
 @_translates("MaxPool", "AveragePool")
 def _pool(call: Call) -> Value:
     kernel, counted = call.setting("kernel_shape"), bool(call.setting("count_include_pad"))

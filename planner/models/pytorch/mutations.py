@@ -20,7 +20,7 @@ _kept_detach.register_fake(torch.empty_like)
 def without_hidden_writes(program: ExportedProgram) -> ExportedProgram:
     """A program in which each in-place op can be read as its plain twin. Functionalising is slow, and seldom needed."""
     parts = [part for part in program.graph_module.modules() if isinstance(part, GraphModule)]
-    if not any(map(_writes_through_views, parts)):
+    if not any(map(writes_through_views, parts)):
         return program
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -33,7 +33,7 @@ def without_hidden_writes(program: ExportedProgram) -> ExportedProgram:
     return functional
 
 
-def _writes_through_views(module: GraphModule) -> bool:
+def writes_through_views(module: GraphModule) -> bool:
     """Whether something is changed in place and then read under another name."""
     place = {node: at for at, node in enumerate(module.graph.nodes)}
     sharing: dict[Node, list[Node]] = {}

@@ -6,7 +6,7 @@ from math import isfinite
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from planner.models.capture import Value
@@ -16,7 +16,8 @@ _DTYPES = {"float": torch.float32, "int64": torch.int64, "bool": torch.bool}
 _PER_SAMPLE = ("conv", "upsample", "pool", "_pad", "pixel_", "im2col", "col2im", "prelu", "one_hot")
 # Ops that work along `dim` alone. That an op has such an argument does not show it: `unique` has one.
 _ALONG_DIM = """all any argmax argmin argsort cummax cummin cumprod flip glu kthvalue logcumsumexp logsumexp max median
-min mode prod roll scatter scatter_add scatter_reduce sort topk linalg_vector_norm"""
+min mode prod roll scatter scatter_add scatter_reduce sort topk linalg_vector_norm unfold"""
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def describe(
@@ -24,10 +25,23 @@ def describe(
 ) -> dict[str, Any]:
     """The attributes of the op "opaque". `arguments` are by name, and `inputs` are the tensors among them."""
     attrs = {"rowwise": _rowwise(operator, arguments, inputs, shapes), "flops": _flops(operator, arguments)}
+    random = torch.Tag.nondeterministic_seeded in operator.tags
+    if operator.overloadpacket.__name__ in _RECURRENT and operator._overloadname == "input":
+        attrs |= _recurrent_rows(arguments, inputs, len(shapes))
+        random = arguments["train"] and arguments["dropout"] > 0
     plain = tree_map_only(Value, lambda value: {"input": inputs.index(value)}, dict(arguments))
-    if torch.Tag.nondeterministic_seeded in operator.tags or not _is_json(plain):
+    if random or not _is_json(plain):
         return attrs
     return attrs | {"call": [str(operator), json.loads(json.dumps(plain))]}
+
+
+def _recurrent_rows(arguments: Mapping[str, Any], inputs: Sequence[Value], results: int) -> dict[str, Any]:
+    """States have the batch second, and so has the sequence unless it is `batch_first`."""
+    axis, rowwise = int(not arguments["batch_first"]), [arguments["input"], *tree_leaves(arguments["hx"])]
+    return {
+        "rowwise": sorted({inputs.index(value) for value in rowwise}),
+        "row_axes": [axis, *[1] * (len(inputs) - 1), axis, *[1] * (results - 1)],
+    }
 
 
 def _is_json(item: Any) -> bool:
@@ -47,7 +61,7 @@ def _rowwise(operator: Any, arguments: Mapping[str, Any], inputs: Sequence[Value
         return []
     if name in _ALONG_DIM.split():
         default = next((a.default_value for a in operator._schema.arguments if a.name in ("dim", "dims")), None)
-        dim = arguments.get("dim", arguments.get("dims", default))
+        dim = arguments.get("dim", arguments.get("dims", arguments.get("dimension", default)))
         dims = [dim] if isinstance(dim, int) else dim
         apart = dims and all(axis % len(inputs[0].shape) for axis in dims)
         return list(range(len(inputs))) if apart and all(value.shape[:1] == rows for value in inputs) else []

@@ -16,6 +16,7 @@ from cluster_specs.errors import InputError
 from planner.graph.ir import FLOAT
 from planner.models.capture import Capture, Value
 from planner.models.pytorch.aten import ATEN, Call, NoRuleError
+from planner.models.pytorch.mutations import writes_through_views
 from planner.models.pytorch.opaque import describe, stand_in
 
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -165,6 +166,8 @@ class Translator:
         except Exception:  # tracing fails in many ways, and then the op is opaque
             raise NoRuleError from None
         if len(module.graph.nodes) > _LONGEST_DECOMPOSITION or any(n.op == "get_attr" for n in module.graph.nodes):
+            raise NoRuleError
+        if writes_through_views(module):  # decomposing comes after functionalising, and may bring such writes back
             raise NoRuleError
         return Translator(self._capture, decomposing=True).run(module, inputs)
 

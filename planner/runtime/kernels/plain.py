@@ -135,6 +135,14 @@ def _conv(site: Site, x: Tensor, weight: Tensor) -> Any:
     return getattr(functional, f"conv{x.ndim - 2}d")(x, weight, None, stride, padding, dilation, site.size("g"))
 
 
+def _conv_transpose(site: Site, x: Tensor, weight: Tensor) -> Any:
+    """PyTorch pads both ends alike, so the result is cropped, or lengthened, afterwards."""
+    _, stride, dilation, before, _ = zip(*window_ways(site))
+    y = getattr(functional, f"conv_transpose{x.ndim - 2}d")(x, weight, None, stride, 0, 0, site.size("g"), dilation)
+    ends = [(-start, start + new - old) for start, new, old in zip(before, site.output_shapes[0][2:], y.shape[2:])]
+    return functional.pad(y, [end for pair in reversed(ends) for end in pair])
+
+
 def _pool(site: Site, kind: str, padded: Tensor) -> Any:
     size, stride, *_ = zip(*window_ways(site))
     return getattr(functional, f"{kind}_pool{len(size)}d")(padded, size, stride)
@@ -185,6 +193,7 @@ KERNELS |= {
     "combine": lambda site, results, gates: (results * gates.movedim(-1, 0)[..., None]).sum(0),
     "opaque": lambda site, *inputs: tuple(call_in_torch(site.attrs, *inputs)),
     "conv": _conv,
+    "conv_transpose": _conv_transpose,
     "max_pool": lambda site, x: _pool(site, "max", _padded(site, x, -torch.inf)),
     "avg_pool": _avg_pool,
 }

@@ -73,6 +73,14 @@ def test_a_cnn_exported_for_one_sample_trains_on_many(opset, tmp_path):
     assert validate(sharded).passed
 
 
+def test_a_transposed_convolution_is_cut_by_channels(tmp_path):
+    text = """net (float[n, 4, 3, 5] x) => (float[n, 8, 7, 5] y) {
+        y = ConvTranspose<strides = [2, 1], pads = [1, 0, 0, 1], output_padding = [1, 0], group = 2>(x, w, b)
+    }"""
+    sharded = check(saved(tmp_path, text, weights={"w": (4, 4, 3, 2), "b": (8,)}), [floats(4, 4, 3, 5)], tp=2)
+    assert np.prod(sharded.parameter_shapes()["w"]) == 4 * 4 * 3 * 2 / 2
+
+
 def layers(count):
     """As TorchScript writes them: shape arithmetic, and matrices that have lost their names."""
     text = f"""net (float[batch, seq, 8] h0) => (float[batch, seq, 8] h{count}) {{

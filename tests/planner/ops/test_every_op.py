@@ -171,7 +171,7 @@ def test_all_but_a_view_has_a_cost_that_does_not_grow_with_a_cut(case):
             assert cut.nbytes <= whole.nbytes and cut.time_s < 1.05 * whole.time_s + 1e-12
 
 
-@each([case for case in CASES if case.op in ("matmul", "conv") and min(x.ndim for x in case.inputs) > 1])
+@each([case for case in CASES if case.op.startswith(("matmul", "conv")) and min(x.ndim for x in case.inputs) > 1])
 def test_flops_equal_pytorchs_count(case):
     node, sizes = node_of(case)
     with FlopCounterMode(display=False) as counter:

@@ -27,6 +27,14 @@ ATEN.update(
 )
 
 
+@row("bilinear")
+def _bilinear(t: Call, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
+    """As two products, which is how PyTorch computes it."""
+    halfway = t.op("einsum", t.reshape(a, (-1, a.shape[-1])), weight, equation="ni,oij->noj")
+    y = t.op("einsum", halfway, t.reshape(b, (-1, b.shape[-1])), equation="noj,nj->no")
+    return _plus(t, t.reshape(y), bias)
+
+
 @row("addmm baddbmm")
 def _addmm(t: Call, x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
     return _plus(t, t.op("mul", t.op("matmul", a, b), alpha), t.op("mul", x, beta) if beta else None)
@@ -57,10 +65,29 @@ def _conv(
     return _plus(t, y, bias and t.reshape(bias, (-1, *[1] * rank)))
 
 
+@row("conv_transpose1d conv_transpose2d conv_transpose3d")
+def _conv_transpose(
+    t: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Sizes = (1,),
+    padding: Sizes = (0,),
+    output_padding: Sizes = (0,),
+    groups: int = 1,
+    dilation: Sizes = (1,),
+) -> Value:
+    rank = len(weight.shape) - 2
+    spacing = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
+    y = t.op("conv_transpose", x, weight, groups=groups, **{key: _each(sizes, rank) for key, sizes in spacing.items()})
+    return _plus(t, y, bias and t.reshape(bias, (-1, *[1] * rank)))
+
+
 @row("convolution")
 def _convolution(t: Call, x: Value, weight: Value, *settings: Any) -> Any:
-    bias, stride, padding, dilation, transposed, _, groups = settings
-    require(not transposed)
+    bias, stride, padding, dilation, transposed, output_padding, groups = settings
+    if transposed:
+        return _conv_transpose(t, x, weight, bias, stride, padding, output_padding, groups, dilation)
     return _conv(t, x, weight, bias, stride, padding, dilation, groups)
 
 

@@ -89,7 +89,9 @@ FORMULAS = {
 LAYERS = {
     "conv same": (lambda: nn.Conv2d(4, 6, (2, 3), padding="same", groups=2), lambda n: (floats(n, 4, 5, 5),)),
     "conv 1d": (lambda: nn.Conv1d(3, 4, 3, stride=2, dilation=2, bias=False), lambda n: (floats(n, 3, 11),)),
+    "conv transposed": (lambda: nn.ConvTranspose2d(4, 6, (3, 2), 2, (1, 0), 1, 2), lambda n: (floats(n, 4, 3, 5),)),
     "running statistics": (lambda: nn.BatchNorm2d(3).eval(), lambda n: (floats(n, 3, 2, 2),)),
+    "bilinear": (lambda: nn.Bilinear(3, 5, 2), lambda n: (floats(n, 6, 3), floats(n, 6, 5))),
     "prelu": (lambda: nn.PReLU(3), lambda n: (floats(n, 3, 5),)),
     "padding row": (lambda: nn.Embedding(5, 4, padding_idx=1), lambda n: (ids(5, n, 7),)),
     "bags": (lambda: nn.EmbeddingBag(9, 4, mode="sum"), lambda n: (ids(9, n, 3),)),

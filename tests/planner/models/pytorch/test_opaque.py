@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from cluster_specs.errors import InputWarning
@@ -62,10 +61,26 @@ def test_an_op_that_cannot_run_is_never_passed(function, name):
 
 
 def test_its_matrix_products_are_counted():
-    module = jittered(Formula(lambda m, x: F.pad(m.up(x), (1, 1, 1, 1), "reflect"), up=nn.ConvTranspose2d(3, 4, 2, 2)))
-    model, _ = loaded(module, floats(2, 3, 5, 5))
-    assert forward_matmul_flops(model, {**model.sizes, "batch": 6}) == 2 * 6 * 3 * 4 * 2 * 2 * 5 * 5
-    assert_trains_alike(estimate(model, "1x2xH100", global_batch=6), module, (floats(6, 3, 5, 5),))
+    model, _ = loaded(Formula(lambda m, x: m.cell(x)[0], cell=nn.RNN(3, 4, batch_first=True)), floats(2, 5, 3).float())
+    assert forward_matmul_flops(model, {**model.sizes, "batch": 6}) == 2 * 6 * 5 * (3 + 4) * 4
+
+
+@pytest.mark.parametrize(
+    ("function", "layer"),
+    [
+        (lambda m, x: m.layer(x)[0], lambda: nn.LSTM(3, 4, 2, batch_first=True)),
+        (lambda m, x: m.layer(x.transpose(0, 1))[1].sum(0), lambda: nn.GRU(3, 4, bidirectional=True)),
+        (lambda m, x: m.layer(x), lambda: nn.Conv1d(5, 4, 3, padding=1, padding_mode="circular")),
+        (lambda m, x: m.layer(x.unfold(1, 2, 1)), lambda: nn.Linear(2, 4)),
+    ],
+    ids=["lstm", "gru", "circular padding", "unfold"],
+)
+def test_a_layer_that_treats_samples_apart_trains_in_micro_batches(function, layer):
+    module = jittered(Formula(function, layer=layer()))
+    model, _ = loaded(module, floats(2, 5, 3))
+    result = estimate(model, "1x2xH100", global_batch=12, micro_batch=3)
+    assert validate(result).passed
+    assert_trains_alike(result, module, (floats(12, 5, 3),))
 
 
 @pytest.mark.parametrize("operator", ["aten.add_.Tensor", "aten.save.default", "os.system.default", "nonsense"])
