@@ -22,7 +22,10 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Parallelism:
-    """A layout in practitioners' words. Where layers differ, each field has the commonest value."""
+    """A layout in practitioners' words. Where layers differ, each field has the commonest value.
+
+    `zero_group` is None unless ZeRO shards over only some of the data devices.
+    """
 
     dp: int
     tp: int
@@ -31,6 +34,7 @@ class Parallelism:
     ep: int
     etp: int
     zero: int
+    zero_group: int | None
     micro_batch: int
     virtual_stages: int
     schedule: str
@@ -44,7 +48,7 @@ class Parallelism:
         degrees = {"DP": self.dp, "TP": self.tp, "PP": self.pp, "CP": self.cp, "EP": self.ep}
         words = [f"{name}{degree}" for name, degree in degrees.items() if degree > 1] or ["one device"]
         words += [f"ETP{self.etp}"] * (self.etp != self.tp) + ["SP"] * self.sequence_parallel
-        words += [f"ZeRO-{self.zero}"] * (self.zero > 0)
+        words += [f"ZeRO-{self.zero}" + f" in groups of {self.zero_group}" * bool(self.zero_group)] * (self.zero > 0)
         details = [f"micro-batch {self.micro_batch}"]
         if self.pp > 1:
             details.append(
@@ -95,6 +99,7 @@ class Plan(Decisions):
             ep,
             etp,
             zero=_commonest(chunk.zero for chunk, _, _ in layers),
+            zero_group=self.degree("zero") if self.degree("zero") < dp * cp else None,
             micro_batch=self.micro_batch,
             virtual_stages=len(self.chunks) // pp,
             schedule=self.schedule,

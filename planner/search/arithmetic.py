@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from costmodel.collectives import collective_seconds
 from costmodel.memory import usable_nbytes
 from costmodel.records import Collective, Group
 from costmodel.timeline import Pricer, Work
 from planner.graph.ir import INDEX, Array
 from planner.program.passes import enabled_passes
-from planner.search.profiles import Stored, Weights, repeats_of
+from planner.search.profiles import HIDDEN_BEHIND, Stored, Weights, best_firsts, repeats_of, repeats_traffic
 from planner.search.space import Frame, Space, Storage
 
 
@@ -31,8 +32,10 @@ class Mean(NamedTuple):
     update_s: float
     gather_s: float
     reduce_s: float
+    across_s: float
     unhidden_gather_s: float
     unhidden_reduce_s: float
+    unhidden_across_s: float
     gathers_often: float
     reduces_often: float
 
@@ -79,8 +82,26 @@ class Arithmetic:
         return cluster.devices / worth
 
     def exposed_s(self, stored: Stored, layers: Array, compute_s: Array) -> Array:
-        """What the traffic of these layers adds to the compute that it runs beside."""
-        return np.asarray(np.maximum(stored.traffic_s @ layers - self.overlap * compute_s, stored.unhidden_s @ layers))
+        """What the traffic of these layers adds to the forward and backward compute that it runs beside."""
+        room_s = self.overlap * compute_s[HIDDEN_BEHIND]
+        return np.asarray(np.maximum(stored.traffic_s @ layers - room_s, stored.unhidden_s @ layers))
+
+    @lru_cache(maxsize=1 << 14)  # noqa: B019
+    def transfer_s(self, stages: int, nbytes: float) -> Array:
+        """Into each stage from the one before it, and into the first from the last."""
+        links, which = self._links(stages)
+        cluster = self.space.cluster
+        return np.array([collective_seconds(cluster, Collective("send_recv", nbytes, link)) for link in links])[which]
+
+    @lru_cache(maxsize=256)  # noqa: B019
+    def _links(self, stages: int) -> tuple[list[Group], list[int]]:
+        """The few that differ, and which of them each stage has."""
+        cluster = self.space.cluster
+        size = cluster.devices // stages
+        links = [Group(((2, (stages - 1) * size),)), *(Group(((2, size),), at * size) for at in range(stages - 1))]
+        speeds = [tuple(collective_seconds(cluster, Collective("send_recv", n, x)) for n in (0, 1e9)) for x in links]
+        distinct = dict(zip(speeds, links))
+        return list(distinct.values()), [[*distinct].index(speed) for speed in speeds]
 
     def stored(self, frame: Frame, weights: Weights) -> tuple[Stored, list[Mean]]:
         """Under every storage, by formula; and its `means`."""
@@ -89,9 +110,9 @@ class Arithmetic:
         if (key := (frame.family[:4], frame.pp, weights, accumulates)) not in self._stored:
             storages = self.space.storages(frame)
             rows = [self._store(frame, weights, storage, accumulates) for storage in storages]
-            table = np.array(rows).reshape(len(storages), len(weights), 6).swapaxes(1, 2)
-            repeats = np.array([[zero == 3, zero >= 2] for zero, _ in storages], bool).reshape(-1, 2)
-            stored = Stored(storages, table[:, 0], table[:, 1:3], table[:, 3:5], repeats, table[:, 5])
+            table = np.array(rows).reshape(len(storages), len(weights), 8).swapaxes(1, 2)
+            repeats = np.array([*map(repeats_traffic, storages)], bool).reshape(-1, 3)
+            stored = Stored(storages, table[:, 0], table[:, 1:4], table[:, 4:7], repeats, table[:, 7])
             self._stored[key] = stored, self.means(stored, frame.pp)
         return self._stored[key]
 
@@ -99,34 +120,41 @@ class Arithmetic:
         share = self.repeats / stages
         columns = stored.nbytes @ share, stored.nbytes[:, self.main], stored.update_s @ share
         traffic_s = stored.traffic_s @ share, stored.unhidden_s @ share
-        return list(map(Mean._make, np.column_stack([*columns, *traffic_s, stored.repeats]).tolist()))
+        return list(map(Mean._make, np.column_stack([*columns, *traffic_s, stored.repeats[:, :2]]).tolist()))
 
     def _store(self, frame: Frame, weights: Weights, storage: Storage, accumulates: bool) -> list[list[float]]:
         space, family, zero = self.space, frame.family, storage.zero
-        span, experts = family.tp * (storage.zero_group or frame.dp * family.cp), max(family.tp, family.ep * family.etp)
-        groups = [Group(((span // family.tp, family.tp),)), Group(((max(1, span // experts), experts),))]
+        devices = frame.dp * family.cp * family.tp
+        span = family.tp * storage.zero_group if storage.zero_group else devices
         wider = 2 if space.engine.fp32_reduction and space.job.precision != "fp32" else 1
         rows = []
         for block, sides in enumerate(weights):
-            nbytes, updated_nbytes, seconds = 0.0, 0.0, np.zeros((2, 2))
-            for (optimizer, gradient, working), group in zip(sides, groups):
-                size = group.axes[0][0]
+            nbytes, updated_nbytes, seconds = 0.0, 0.0, np.zeros((3, 2))
+            for (optimizer, gradient, working), parts in zip(sides, (family.tp, family.ep * family.etp)):
+                stride = max(parts, family.tp)
+                size, groups = max(1, span // stride), devices // max(span, stride)
+                inside, across = (size, stride), (groups, size * stride)
                 updated_nbytes += optimizer / (size if zero else 1)
                 nbytes += accumulates * gradient / (size if zero >= 2 else 1)
                 # Under ZeRO 3, the weights outside the repeated layers stay gathered.
                 nbytes += working * (zero < 3 or (size > 1 and INDEX not in space.graph.blocks[block][0].name))
+                # Copies within tp may add their gradients up first, which leaves each a piece to send on.
+                reduced = wider * working * parts / stride
                 if gradient and size > 1:
-                    gathering = self._traffic_s(Collective("all_gather", working, group)) * (zero > 0)
-                    reducing = self._traffic_s(
-                        Collective("reduce_scatter" if zero else "all_reduce", wider * working, group)
-                    )
-                    seconds += np.transpose([gathering, reducing + gathering * (zero == 3 and block > 0)])
+                    gathering = self._traffic_s("all_gather", working, inside, devices) * (zero > 0)
+                    reducing = self._traffic_s("reduce_scatter" if zero else "all_reduce", reduced, inside, devices)
+                    seconds[:2] += gathering, reducing + gathering * (zero == 3 and block > 0)
+                if gradient and groups > 1:
+                    seconds[2] += self._traffic_s("all_reduce", reduced / size, across, devices)
             update_s = 2 * updated_nbytes / self.device.memory_bytes_per_s  # read once, and written once
-            rows.append([nbytes + updated_nbytes, *seconds.ravel(), update_s])
+            rows.append([nbytes + updated_nbytes, *seconds.T.ravel(), update_s])
         return rows
 
     @lru_cache(maxsize=1 << 14)  # noqa: B019
-    def _traffic_s(self, collective: Collective) -> Array:
+    def _traffic_s(self, kind: str, nbytes: float, axis: tuple[int, int], stage_devices: int) -> Array:
         """Traffic slows the compute beside it, which then has that much more room to hide it in."""
-        seconds = self.pricers[0].device_seconds({Work("compute", (), (collective,), "data"): 1})
+        cluster = self.space.cluster
+        placed = [Collective(kind, nbytes, Group((axis,), first)) for first in best_firsts(cluster, stage_devices)]
+        cheapest = min(placed, key=lambda collective: collective_seconds(cluster, collective))
+        seconds = self.pricers[0].device_seconds({Work("compute", (), (cheapest,), "data"): 1})
         return np.array([seconds["data"] + (1 - self.overlap) * seconds["compute"], seconds["compute"]])

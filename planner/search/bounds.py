@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from costmodel.collectives import collective_seconds
-from costmodel.records import Collective, Group
 from planner.decisions import even_bounds
 from planner.graph.ir import Array, Graph
 from planner.program.schedules import SCHEDULES
@@ -67,7 +65,8 @@ class Reckoning:
                 often_s = self.stage_s + again * self.extra_s + (not mean.reduces_often) * self.adding_s
                 gather_s = max(mean.unhidden_gather_s, mean.gather_s - arithmetic.overlap * forward_s)
                 reduce_s = max(mean.unhidden_reduce_s, mean.reduce_s - arithmetic.overlap * backward_s)
-                traffic_s = gather_s * count**mean.gathers_often + reduce_s * count**mean.reduces_often
+                across_s = max(mean.unhidden_across_s, mean.across_s - arithmetic.overlap * backward_s)
+                traffic_s = gather_s * count**mean.gathers_often + reduce_s * count**mean.reduces_often + across_s
                 self.floor_s = min(self.floor_s, count * often_s + traffic_s + mean.update_s)
 
     def least_s(self, pipeline: Pipeline | None = None) -> float:
@@ -81,10 +80,9 @@ class Reckoning:
         time_s = self.floor_s + 0.8 * (pp - 1) * filling * self.layer_s
         if pipeline:
             rounding_s = max(0.0, -(-layers // pp) * self.layer_s - self.stage_s)
-            sending_s = arithmetic.blocking * self.link_s[arithmetic.main] * (2 * pipeline.virtual_stages - 1)
-            time_s = max(time_s, self.count * (self.stage_s + rounding_s)) + self.count * float(sending_s) * (
-                layers >= pp
-            )
+            sending_s = arithmetic.blocking * self.link_s[arithmetic.main].min() * (2 * pipeline.virtual_stages - 1)
+            time_s = max(time_s, self.count * (self.stage_s + rounding_s))
+            time_s += self.count * float(sending_s) * (layers >= pp)
         return time_s
 
     def least_promise_s(self, pipeline: Pipeline) -> float:
@@ -95,12 +93,9 @@ class Reckoning:
 
     @cached_property
     def link_s(self) -> Array:
-        """By block, the transfer into a stage that begins with it."""
-        cluster, sizes = self.arithmetic.space.cluster, self.fast.entering_nbytes.tolist()
-        link = Group(((2, cluster.devices // self.frame.pp),))
-        return np.array(
-            [self.frame.pp > 1 and collective_seconds(cluster, Collective("send_recv", n, link)) for n in sizes], float
-        )
+        """By block and stage, the transfer into that stage if it begins with that block."""
+        pp, sizes = self.frame.pp, self.fast.entering_nbytes.tolist()
+        return np.array([self.arithmetic.transfer_s(pp, nbytes) if pp > 1 else [0.0] for nbytes in sizes])
 
     def standard_bounds(self, pipeline: Pipeline, lagging_nbytes: Array) -> Iterator[Outlook]:
         """No stage starts before its first micro-batch has come, and the last gradient must go all the way back."""
@@ -108,22 +103,23 @@ class Reckoning:
         space, flying = arithmetic.space, in_flight(pipeline, pp, count)
         cut = _cut(space.graph, space.bounds or even_bounds(space.graph, pp * pipeline.virtual_stages))
         layers = cut.counts.reshape(-1, pp, len(arithmetic.repeats)).sum(0)
-        entering_s = np.append(0, self.link_s[cut.first[1:]])
+        entering_s = np.append(0, self.link_s[cut.first[1:], np.arange(1, len(cut.first)) % pp])
         kinds = np.tile(self.stages.kind, pipeline.virtual_stages)
         times_s = np.einsum("cpb,cb->pc", profile.passes_s[kinds], cut.counts)
         passes_s, adding_s = times_s[:ADDING], times_s[ADDING]
         # A chunk's first block has nothing to hide its traffic behind.
         exposed_s = np.maximum(arithmetic.exposed_s(stored, cut.counts.T, passes_s), stored.traffic_s[:, :, cut.first])
         chunk_s = passes_s.sum(0) + arithmetic.blocking * (entering_s + np.append(entering_s[1:], 0))
-        chunk_s = chunk_s + ~stored.repeats[:, 1:] * adding_s + (stored.repeats[:, :, None] * exposed_s).sum(1)
+        chunk_s = chunk_s + ~stored.repeats[:, 1:2] * adding_s + (stored.repeats[:, :, None] * exposed_s).sum(1)
         there_s, back_s = (np.append(0, (part[: pp - 1] + entering_s[1:pp]).cumsum()) for part in passes_s)
+        back_s -= arithmetic.blocking * entering_s[:pp]  # which is in the stage's own time
         done_s = there_s + count * chunk_s.reshape(len(chunk_s), -1, pp).sum(1)
         defers = SCHEDULES[pipeline.schedule].splits_backward
         if defers and profile.deferred_s is None:
             back_s = 0 * back_s
         elif defers:
-            deferred_s = self.stages.pace * (cut.counts @ profile.deferred_s)
-            lag_s = np.minimum(np.arange(1, pp + 1), count) * (deferred_s + exposed_s[:, 1] * stored.repeats[:, 1:])
+            deferred_s = cut.counts @ profile.deferred_s
+            lag_s = np.minimum(np.arange(1, pp + 1), count) * (deferred_s + exposed_s[:, 1] * stored.repeats[:, 1:2])
             back_s = np.maximum(back_s - np.append(0, deferred_s[:-1].cumsum()) - lag_s, 0)
         behind_s = np.array([passes_s[0], passes_s[1] + adding_s]).reshape(2, -1, pp).sum(1)
         once_s = np.maximum(arithmetic.exposed_s(stored, layers.T, behind_s), stored.traffic_s[:, :, cut.first[:pp]])
@@ -154,7 +150,10 @@ class Reckoning:
         exposed_s = np.maximum(
             exposed_s, stored.traffic_s[:, :, arithmetic.main] * np.where(stored.repeats, virtual, 1)
         )
-        link_s, adding_s = 2 * self.link_s[arithmetic.main], ~stored.repeats[:, 1] * self.adding_s
+        link_s, adding_s = (
+            2 * self.link_s[arithmetic.main, virtual == 1 < pp :].mean(),
+            ~stored.repeats[:, 1] * self.adding_s,
+        )
         stage_s = (
             virtual * (chunk_s + link_s * arithmetic.blocking)
             + again_s

@@ -68,21 +68,23 @@ class Catalogue:
         Outside the experts, time does not depend on ep and etp; inside, it depends only on those and the tokens.
         """
         base = self._survey(dense := self._stand_in(family), micro_batch)
-        if dense == family or not base:
+        if dense == family:
             return base
         # Tokens that tp already replicates need not be gathered for etp.
         etp = family.etp // (gcd(family.etp, family.tp) if family.sharding == "plain" else 1)
         devices, parts = family.tp * family.cp, family.ep * family.etp
         sharing = 1 if micro_batch == self.large else devices
         tokens = -(-micro_batch * (self.space.job.seq_len or 1) // sharing)
-        routed_s = self._experts_s(Family(1, 1, family.ep, etp, "plain", "all-gather", family.recompute), tokens)
-        if routed_s is None:
-            return None
+        # Tokens travel least where ep and etp come from different dimensions: the batch and the sequence.
+        cheapest = Family(etp, 1, family.ep, etp, "sequence", "all-gather", family.recompute)
+        if not base or (routed_s := self._experts_s(cheapest, tokens * etp)) is None:
+            return self._survey(family, micro_batch)
         routed_s = routed_s.copy()
         routed_s[:, DEVICE] *= sharing / devices
         routed_s[:, :, ADDING] = base.routed_s[:, :, ADDING] / parts
         times_s = base.times_s - base.routed_s + routed_s
-        return base._replace(times_s=times_s, routed_s=routed_s, weights=_with_experts_split(base.weights, parts))
+        kept, passing = (_least_share(family) * nbytes for nbytes in (base.kept_nbytes, base.passing_nbytes))
+        return Survey(times_s, routed_s, kept, passing, base.entering_nbytes, _with_experts_split(base.weights, parts))
 
     def _stand_in(self, family: Family) -> Family:
         """The family with its experts left whole, if its profile can be put together from that one's."""
@@ -104,7 +106,7 @@ class Catalogue:
     def saves_memory(self, family: Family) -> bool:
         """Whether its kind of recompute is of any use. Beside flash attention, selective is not."""
         fastest = family._replace(recompute=self.space.recompute_modes[0])
-        own, other = (self._survey(self._stand_in(one), self.large) for one in (family, fastest))
+        own, other = (self._assembled(one, self.large) for one in (family, fastest))
         return family == fastest or bool(own and other and (own.kept_nbytes < other.kept_nbytes).any())
 
     def exact(self, frame: Frame, pipeline: Pipeline, storage: Storage) -> tuple[Profile, Stored] | None:
@@ -119,8 +121,10 @@ class Catalogue:
         return self._profiler.exact(plan, frame.family.recompute, storage, rough.scaled(ratio))
 
     def lagging_nbytes(self, frame: Frame) -> Array:
-        family = self._stand_in(frame.family)
-        return frame.micro_batch / self.samples(family, self.large) * self._lagging_nbytes(family)
+        family, share = self._stand_in(frame.family), _least_share(frame.family)
+        if family == frame.family or not self._survey(family, self.large):
+            family, share = frame.family, 1.0
+        return share * frame.micro_batch / self.samples(family, self.large) * self._lagging_nbytes(family)
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def _lagging_nbytes(self, family: Family) -> Array:
@@ -149,6 +153,11 @@ class Catalogue:
             found = shardings.searched(space, base, mesh, micro_batch, self.arithmetic.device, Terms(steps))
             self._shardings[key] = found[0][0] if found else None
         return self._shardings[key]
+
+
+def _least_share(family: Family) -> float:
+    """Of a stand-in's activations. Without sequence parallelism, tp holds copies of what the experts then split."""
+    return 1 / gcd(family.tp, family.ep * family.etp) if family.sharding == "plain" else 1.0
 
 
 @lru_cache(maxsize=4096)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cluster_specs import Cluster
 from costmodel.timeline import Pricer, Seconds
 from planner.decisions import Chunk, Decisions
 from planner.graph.ir import INDEX, Array, Block, Graph, Tensor
 from planner.ops.site import Geometry
 from planner.pricing.buffers import BlockMemory, block_memory
 from planner.pricing.extras import prefetched_nbytes
-from planner.pricing.simulation import block_seconds
+from planner.pricing.simulation import block_seconds, hosts_of
 from planner.pricing.work import Place, nbytes_of, task_work
 from planner.program.lowering import lower_block, settings_of, shared_uses
 from planner.program.passes.settings import SharedUse
@@ -30,6 +31,7 @@ Weights = tuple[tuple[tuple[float, ...], ...], ...]
 
 FORWARD, BACKWARD, ADDING = range(3)
 DEVICE, LAUNCHING = range(2)
+HIDDEN_BEHIND = [FORWARD, BACKWARD, BACKWARD]  # for each kind of the weights' traffic
 
 
 class Survey(NamedTuple):
@@ -66,7 +68,7 @@ class Totals(NamedTuple):
 class Profile:
     """What the bounds take a micro-batch to cost. `passes_s` is by kind of device, pass and block.
 
-    `deferred_s` is the part of the backward pass that a schedule may put off, if that is known.
+    `deferred_s` is the most of the backward pass that a schedule may put off, if that is known.
     """
 
     repeats: Array
@@ -96,8 +98,9 @@ class Profile:
 class Stored(NamedTuple):
     """The weights under each of several storages, by block.
 
-    `traffic_s` is for the forward and for the backward pass, and is paid for each micro-batch where `repeats` says
-    so, and else once a step. `unhidden_s` is the part of it that no compute can hide. `update_s` is paid once a step.
+    `traffic_s` is for gathering weights, for reducing gradients, and for adding shards up across ZeRO's groups. Each
+    is paid for each micro-batch where `repeats` says so, and else once a step. `unhidden_s` is the part of it that no
+    compute can hide. `update_s` is paid once a step.
     """
 
     storages: list[Storage]
@@ -106,6 +109,10 @@ class Stored(NamedTuple):
     unhidden_s: Array
     repeats: Array
     update_s: Array
+
+
+def repeats_traffic(storage: Storage) -> list[bool]:
+    return [storage.zero == 3, storage.zero >= 2, False]
 
 
 class Footprint(NamedTuple):
@@ -137,6 +144,11 @@ def sketch(space: Space, mesh: Mesh, micro_batch: int, sharding: Sharding, sched
     """Decisions that have just enough for lowering and pricing single blocks."""
     chunks = (Chunk(0, len(space.graph.layers), sharding),)
     return Decisions(space.graph, space.cluster, space.job, mesh, micro_batch, schedule, chunks)
+
+
+def best_firsts(cluster: Cluster, devices: int) -> set[int]:
+    """Where a stage may lie best: at the end of each kind of node, none of its groups straddles nodes without need."""
+    return {max(0, start + nodes.devices - devices) for nodes, start, _ in cluster.spans()}
 
 
 @lru_cache(maxsize=16)
@@ -173,39 +185,49 @@ class Profiler:
         return self._times_s(self._programs(plan, recompute), plan, routed=True)
 
     def _times_s(self, programs: list[BlockProgram], plan: Decisions, routed: bool) -> Array:
-        place, experts = Place(plan.geometry, plan.mesh), expert_weights(plan.graph)
+        size, experts = plan.mesh.size(plan.mesh.names), expert_weights(plan.graph)
+        places = [Place(plan.geometry, plan.mesh, first) for first in best_firsts(plan.cluster, size)]
         lists = [_tasks(program, experts, routed) for program in programs]
-        times_s = np.array([[_times_s(tasks, place, pricer) for tasks in lists] for pricer in self.pricers])
-        return np.moveaxis(times_s, 1, -1)
+        times_s = [[[_times_s(t, place, pricer) for t in lists] for pricer in self.pricers] for place in places]
+        return np.moveaxis(np.min(times_s, 0), 1, -1)
 
     def exact(self, plan: Decisions, recompute: str, storage: Storage, rough: Survey) -> tuple[Profile, Stored]:
         """From the very programs that the plan would run, on its real mesh."""
         graph, geometry, settings = plan.graph, plan.geometry, settings_of(plan)._replace(zero=storage.zero)
-        place, often = Place(geometry, plan.mesh), np.array([[storage.zero == 3, storage.zero >= 2]])
+        hosts, often = hosts_of(Place(geometry, plan.mesh), plan.cluster, plan.engine), repeats_traffic(storage)
+        places = [
+            {host.place for host in hosts if host.pricer == pricer} or {hosts[0].place} for pricer in self.pricers
+        ]
         passes = [Phase.FORWARD], [Phase.BACKWARD, Phase.WEIGHT]
-        traffic = passes[0] if often[0, 0] else [Phase.REFRESH], passes[1] if often[0, 1] else [Phase.REDUCE]
+        gathering = passes[0] if often[0] else [Phase.REFRESH]
+        traffic = (gathering, passes[1], [Phase.REDUCE]) if often[1] else (gathering, [Phase.REDUCE], [])
         times_s, rows = [], []
         for block, shared in sharing_on_one_stage(graph).items():
             mode = recompute if block.role == "layer" else "none"
             own = settings._replace(recompute=mode, shared=tuple(use._replace(zero=storage.zero) for use in shared))
             program = lower_block(block, plan.chunks[0].sharding, own)
-            by_kind = [block_seconds(program, place, pricer) for pricer in self.pricers]
-            times_s.append([[*(_busy_s(seconds, phases) for phases in passes), 0.0] for seconds in by_kind])
+            by_kind = [[block_seconds(program, at, pricer) for at in own] for own, pricer in zip(places, self.pricers)]
+            times_s.append([[*(min(_busy_s(x, phases) for x in own) for phases in passes), 0.0] for own in by_kind])
+            anywhere = [seconds for own in by_kind for seconds in own]
             memory, gathered = block_memory(program, geometry, plan.engine), prefetched_nbytes([(program, 1)], geometry)
             lazy = memory.state_nbytes[Kind.GRADIENT] * (plan.micro_batches == 1)
             rows.append(
                 [
-                    *(_busy_s(by_kind[0], phases) for phases in ([Phase.WEIGHT], STEP_PHASES)),
-                    *(sum(by_kind[0][phase]["data"] for phase in phases) for phases in traffic),
+                    max(_busy_s(seconds, [Phase.WEIGHT]) for seconds in anywhere),
+                    min(_busy_s(seconds, STEP_PHASES) for seconds in anywhere),
+                    *(
+                        min(sum(seconds[phase]["data"] for phase in phases) for seconds in anywhere)
+                        for phases in traffic
+                    ),
                     sum(memory.state_nbytes.values()) - lazy + gathered * (INDEX not in block.name),
                     footprint(memory).passing_nbytes + gathered * (INDEX in block.name),
                 ]
             )
-        deferred_s, update_s, gather_s, reduce_s, state, passing = np.array(rows).T
-        traffic_s, passes_s = np.array([[gather_s, reduce_s]]), np.moveaxis(np.array(times_s), 0, -1)
+        deferred_s, update_s, *by_traffic_s, state, passing = np.array(rows).T
+        traffic_s, passes_s = np.array([by_traffic_s]), np.moveaxis(np.array(times_s), 0, -1)
         return (
             Profile(repeats_of(graph), passes_s, rough.kept_nbytes, passing, *rough[4:], deferred_s),
-            Stored([storage], state[None], traffic_s, 0 * traffic_s, often, update_s[None]),
+            Stored([storage], state[None], traffic_s, 0 * traffic_s, np.array([often]), update_s[None]),
         )
 
     def lagging_nbytes(self, plan: Decisions, recompute: str) -> Array:
