@@ -44,8 +44,8 @@ def step_work(step: Step, tensor: Tensor, dtype: str, place: Place, cause: str =
     return Work(cause, (), (collective,), _traffic_cause(step, tensor, geometry.mesh))
 
 
-@lru_cache(maxsize=1 << 14)
-def call_work(call: Call, place: Place, cause: str = "compute") -> Work:
+@lru_cache(maxsize=1 << 16)
+def call_work(call: Call, place: Place) -> Work:
     op, geometry, hops = OPS[call.node.op], place.geometry, place.geometry.mesh.size(call.ring)
     site = Site(call.node, call.strategy, geometry)
     if call.ring:
@@ -58,11 +58,11 @@ def call_work(call: Call, place: Place, cause: str = "compute") -> Work:
     context = (geometry, call.strategy) if op.rotates else geometry.precision
     kernels = _kernels(_Piece((call.node, *site.local.values(), context), site), call.gradient, name)
     if not call.ring:
-        return Work(cause, kernels)
+        return Work("compute", kernels)
     # The slowest hop sets the ring's pace, and none is longer than the one that closes it.
     farthest = sum((place.mesh.sizes[axis] - 1) * place.mesh.stride(axis) for axis in call.ring)
     hop = Collective("send_recv", sum(site.input_nbytes[1:3]), Group(((2, farthest),), place.first))
-    return Work(cause, kernels * hops, (hop,) * (2 * hops - 1 if call.gradient else hops - 1), "context")
+    return Work("compute", kernels * hops, (hop,) * (2 * hops - 1 if call.gradient else hops - 1), "context")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ def _kernels(piece: _Piece, gradient: Gradient | None, name: str) -> tuple[Kerne
 def task_work(task: Task, place: Place) -> Work:
     cause = "optimizer" if task.role is Role.OPTIMIZE else "recompute" if task.recomputed else "compute"
     if task.call:
-        return call_work(task.call, place, cause)
+        work = call_work(task.call, place)
+        return work if cause == work.cause else Work(cause, *work[1:])
     if task.step:
         return step_work(task.step, task.inputs[0].tensor, task.inputs[0].dtype, place, cause)
     if task.kind in ("load", "read", "seed", "tie"):

@@ -12,7 +12,18 @@ from planner.graph.ir import BATCH, SEQ, Array
 from planner.search import shardings
 from planner.search.arithmetic import Arithmetic
 from planner.search.op_choices import Terms
-from planner.search.profiles import ADDING, DEVICE, LAUNCHING, Profile, Profiler, Stored, Survey, Weights, sketch
+from planner.search.profiles import (
+    ADDING,
+    BACKWARD,
+    DEVICE,
+    LAUNCHING,
+    Profile,
+    Profiler,
+    Stored,
+    Survey,
+    Weights,
+    sketch,
+)
 from planner.search.space import Family, Frame, Pipeline, Space, Storage
 from planner.sharding.sharding import Sharding
 from spmd_rules import Mesh
@@ -34,16 +45,17 @@ class Catalogue:
         self.large = space.job.global_batch if BATCH in space.graph.fixed else _LARGE_MICRO_BATCH
 
     @lru_cache(maxsize=1 << 15)  # noqa: B019  (it lives as long as its search)
-    def rough(self, family: Family, micro_batch: int, surveyed_at: int) -> Profile | None:
+    def rough(self, family: Family, micro_batch: int, surveyed_at: int, in_parts: bool = True) -> Profile | None:
         """No slower and no larger than the family at this micro-batch, going by a survey at that one."""
-        if not (survey := self._assembled(family, surveyed_at)):
+        if not (survey := (self._assembled if in_parts else self._survey)(family, surveyed_at)):
             return None
         if (ratio := micro_batch / self.samples(family, surveyed_at)) != 1:
             survey = survey.scaled(ratio)
         device_s, launching_s = survey.times_s[:, DEVICE], survey.times_s[:, LAUNCHING]
         # While the device waits for the host, it can do for nothing what the bounds will add to these times.
-        absorbed_s = device_s[:, ADDING:] + self.arithmetic.most_interference_s(survey.weights)
-        passes_s = np.maximum(device_s, launching_s - absorbed_s)
+        launching_s = launching_s - self.arithmetic.most_interference_s(survey.weights)
+        launching_s[:, BACKWARD] += survey.times_s[:, LAUNCHING, ADDING] - device_s[:, ADDING]
+        passes_s = np.maximum(device_s, launching_s)
         passes_s[:, ADDING] = device_s[:, ADDING]
         return Profile(self.arithmetic.repeats, passes_s, *survey[2:])
 
@@ -70,21 +82,20 @@ class Catalogue:
         base = self._survey(dense := self._stand_in(family), micro_batch)
         if dense == family:
             return base
-        # Tokens that tp already replicates need not be gathered for etp.
-        etp = family.etp // (gcd(family.etp, family.tp) if family.sharding == "plain" else 1)
-        devices, parts = family.tp * family.cp, family.ep * family.etp
-        sharing = 1 if micro_batch == self.large else devices
+        alone, devices = _experts_alone(family)
+        parts, sharing = family.ep * family.etp, 1 if micro_batch == self.large else devices
         tokens = -(-micro_batch * (self.space.job.seq_len or 1) // sharing)
-        # Tokens travel least where ep and etp come from different dimensions: the batch and the sequence.
-        cheapest = Family(etp, 1, family.ep, etp, "sequence", "all-gather", family.recompute)
-        if not base or (routed_s := self._experts_s(cheapest, tokens * etp)) is None:
+        if not base or (routed_s := self._experts_s(alone, tokens)) is None:
             return self._survey(family, micro_batch)
         routed_s = routed_s.copy()
         routed_s[:, DEVICE] *= sharing / devices
-        routed_s[:, :, ADDING] = base.routed_s[:, :, ADDING] / parts
+        routed_s[:, DEVICE, ADDING] = base.routed_s[:, DEVICE, ADDING] / parts
         times_s = base.times_s - base.routed_s + routed_s
         kept, passing = (_least_share(family) * nbytes for nbytes in (base.kept_nbytes, base.passing_nbytes))
         return Survey(times_s, routed_s, kept, passing, base.entering_nbytes, _with_experts_split(base.weights, parts))
+
+    def is_assembled(self, family: Family) -> bool:
+        return self._stand_in(family) != family
 
     def _stand_in(self, family: Family) -> Family:
         """The family with its experts left whole, if its profile can be put together from that one's."""
@@ -94,12 +105,15 @@ class Catalogue:
         return family._replace(ep=1, etp=1) if separable and standard else family
 
     def _experts_s(self, family: Family, tokens: int) -> Array | None:
+        """With this many tokens on each device."""
         if (key := (family, tokens)) not in self._routed_s:
             self._routed_s[key] = None
             with suppress(InputError):
                 mesh = self.space.smallest_mesh(family)
-                plan = sketch(self.space, mesh, 1, shardings.standard(self.space, family, mesh))
-                plan = replace(plan, job=replace(plan.job, seq_len=tokens))
+                # A reshard may cut the batch by tp on its way, and must not pay for padding it.
+                plan = sketch(self.space, mesh, family.tp, shardings.standard(self.space, family, mesh))
+                seq_len = tokens if family.sharding == "sequence" else max(1, tokens // family.tp)
+                plan = replace(plan, job=replace(plan.job, seq_len=seq_len))
                 self._routed_s[key] = self._profiler.routed_s(plan, family.recompute)
         return self._routed_s[key]
 
@@ -147,12 +161,27 @@ class Catalogue:
             return base if shardings.obeys_pins(space, base) else None
         if BATCH not in space.graph.fixed and not space.given.micro_batch:
             # This sharding only ranks the mesh, so similar micro-batches share one. The solvers then find their own.
-            micro_batch = next(size for size in (1, 4, 16, 64, micro_batch) if size >= micro_batch)
+            micro_batch = rounded_up(micro_batch)
         if (key := (base, micro_batch)) not in self._shardings:
             steps = max(1, space.job.global_batch * family.tp * family.cp // (space.cluster.devices * micro_batch))
             found = shardings.searched(space, base, mesh, micro_batch, self.arithmetic.device, Terms(steps))
             self._shardings[key] = found[0][0] if found else None
         return self._shardings[key]
+
+
+def rounded_up(micro_batch: int) -> int:
+    return next(size for size in (1, 4, 16, 64, micro_batch) if size >= micro_batch)
+
+
+def _experts_alone(family: Family) -> tuple[Family, int]:
+    """A small family whose experts are no slower, and among how many devices this one's tokens are divided."""
+    tp, cp, ep, etp, sharding, _, recompute = family
+    if sharding == "plain" and tp % etp == 0:
+        return Family(gcd(tp, ep * etp), 1, ep, etp, "plain", "all-gather", recompute), cp
+    # Tokens that tp already replicates need not be gathered for etp.
+    etp //= gcd(etp, tp) if sharding == "plain" else 1
+    # Tokens travel least where ep and etp come from different dimensions: the batch and the sequence.
+    return Family(etp, 1, ep, etp, "sequence", "all-gather", recompute), tp * cp
 
 
 def _least_share(family: Family) -> float:

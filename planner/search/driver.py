@@ -120,7 +120,13 @@ class Search:
                 space.given.pins and space.engine.per_op_layouts and 0 < axes <= MAX_MODEL_AXES
             ):
                 found.append(family._replace(sharding="searched"))
-            found.append(family)
+            # Without sequence parallelism every device of tp routes all tokens, which no cut into stages makes good.
+            if not (
+                space.expert_degrees
+                and family.sharding == "plain"
+                and family._replace(sharding="sequence") in self.families
+            ):
+                found.append(family)
         return [family._replace(recompute=space.recompute_modes[0]) for family in dict.fromkeys(found)]
 
     def _solve(self) -> None:

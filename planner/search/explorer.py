@@ -11,7 +11,7 @@ import numpy as np
 
 from planner.program.schedules import SCHEDULES
 from planner.search.bounds import Outlook, Reckoning
-from planner.search.catalogue import Catalogue
+from planner.search.catalogue import Catalogue, rounded_up
 from planner.search.space import Family, Frame, Pipeline, Storage
 
 _SAFETY = 0.998  # for what the profiles round
@@ -39,6 +39,7 @@ class Explorer:
         self._busy_s: dict[tuple[object, ...], dict[tuple[int, int], float]] = {}
         self.latest: Lead | None = None
         self._exact: dict[tuple[Frame, Storage, bool], Reckoning | None] = {}
+        self._checked_s: dict[tuple[Frame, Pipeline, Storage], float] = {}
         self._ties = count()
         self._heap: list[tuple[float, int, Lead | Callable[[], None]]] = []
         for family in sorted(families, key=lambda f: (f.recompute != "none", f.tp * f.cp)):
@@ -88,9 +89,9 @@ class Explorer:
             kind = dense.sharding * (dense.tp > 1), dense.context_style * (dense.cp > 1), dense.recompute
             self._busy_s.setdefault(kind, {})[dense.tp, dense.cp] = min(bounds_s)
 
-    def _reckon(self, frame: Frame, surveyed_at: int) -> Reckoning | None:
+    def _reckon(self, frame: Frame, surveyed_at: int, in_parts: bool = True) -> Reckoning | None:
         families = frame.family, self._leanest(frame.family)
-        fast, lean = (self.profiles.rough(family, frame.micro_batch, surveyed_at) for family in families)
+        fast, lean = (self.profiles.rough(family, frame.micro_batch, surveyed_at, in_parts) for family in families)
         return Reckoning(self.arithmetic, frame, fast, lean) if fast and lean else None
 
     def _list_frames(self, family: Family) -> None:
@@ -108,7 +109,9 @@ class Explorer:
                 full.add(frame.pp)
 
     def _open_frame(self, frame: Frame) -> None:
-        if reckoning := self._reckon(frame, frame.micro_batch):
+        # A survey from parts is only a step towards the family's own, so similar micro-batches share one.
+        size = rounded_up(frame.micro_batch) if self.profiles.is_assembled(frame.family) else frame.micro_batch
+        if reckoning := self._reckon(frame, size):
             self._push(_SAFETY * reckoning.least_s(), partial(self._list_pipelines, reckoning))
 
     def _list_pipelines(self, reckoning: Reckoning) -> None:
@@ -117,13 +120,33 @@ class Explorer:
             self._push(_SAFETY * least_s, partial(self._list_leads, reckoning, pipeline))
 
     def _list_leads(self, reckoning: Reckoning, pipeline: Pipeline) -> None:
-        for outlook in self._outlooks(reckoning, pipeline):
-            self.latest = Lead(reckoning.frame, outlook)
+        frame = reckoning.frame
+        outlooks = list(self._outlooks(reckoning, pipeline))
+        if outlooks and self.profiles.is_assembled(frame.family):
+            least_s = min(outlook.time_s for outlook in outlooks)
+            self._push(_SAFETY * least_s, partial(self._list_surveyed_leads, frame, pipeline))
+        else:
+            self._push_leads(frame, outlooks)
+
+    def _list_surveyed_leads(self, frame: Frame, pipeline: Pipeline) -> None:
+        """Once more, from the family's own survey rather than one put together from parts."""
+        if reckoning := self._reckon(frame, frame.micro_batch, in_parts=False):
+            self._push_leads(frame, self._outlooks(reckoning, pipeline))
+
+    def _push_leads(self, frame: Frame, outlooks: Iterable[Outlook]) -> None:
+        for outlook in outlooks:
+            self.latest = Lead(frame, outlook)
             self._push(_SAFETY * outlook.time_s, partial(self._check, self.latest))
 
     def _check(self, lead: Lead) -> None:
         """Bound it again, now from the blocks' real programs, which all its schedules share."""
-        frame, (time_s, _, pipeline, storage) = lead
+        frame, (time_s, excess_nbytes, pipeline, storage) = lead
+        layout = frame._replace(family=frame.family._replace(recompute="none")), pipeline, storage
+        # Recompute never makes a layout faster.
+        if (plain_s := self._checked_s.get(layout, 0.0)) > time_s:
+            raised = Lead(frame, Outlook(plain_s, excess_nbytes, pipeline, storage))
+            self._push(_SAFETY * plain_s, partial(self._check, raised))
+            return
         if (key := (frame, storage, SCHEDULES[pipeline.schedule].splits_backward)) not in self._exact:
             families = dict.fromkeys((frame.family, self._leanest(frame.family)))
             found = [self.profiles.exact(frame._replace(family=family), pipeline, storage) for family in families]
@@ -131,6 +154,7 @@ class Explorer:
             self._exact[key] = fast and lean and Reckoning(self.arithmetic, frame, fast[0], lean[0], stored=fast[1])
         if reckoning := self._exact[key]:
             for outlook in self._outlooks(reckoning, pipeline):
+                self._checked_s[frame, pipeline, storage] = outlook.time_s
                 self._push(_SAFETY * max(time_s, outlook.time_s), Lead(frame, outlook))
 
     def _outlooks(self, reckoning: Reckoning, pipeline: Pipeline) -> Iterator[Outlook]:

@@ -19,7 +19,7 @@ from planner.plans.standard import batch_fault, context_styles
 from planner.plans.trainer_limits import Split
 from planner.program.schedules import SCHEDULES, schedule_fault
 from planner.sharding.meshes import build_mesh
-from planner.sharding.standard import expert_factors, inner_tp
+from planner.sharding.standard import expert_factors, fewest_heads, inner_tp
 from spmd_rules import Mesh
 
 _T = TypeVar("_T")
@@ -126,7 +126,8 @@ class Space:
             if devices % (tp * cp) == 0 and self._splits(tp * cp):
                 for sp, style in product(sequence if tp > 1 else [False], styles if cp > 1 else ["all-gather"]):
                     etp = 1 if self.expert_degrees else tp
-                    yield Family(tp, cp, 1, etp, "sequence" if sp else "plain", style, "none")
+                    if style != "all-to-all" or tp * cp <= (fewest_heads(graph) or devices):
+                        yield Family(tp, cp, 1, etp, "sequence" if sp else "plain", style, "none")
 
     def with_experts(self, dense: Family) -> Iterator[Family]:
         """Under each split of the experts that the engine can run. Only ep 1 and etp = tp are searched op by op."""

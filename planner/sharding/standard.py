@@ -66,11 +66,22 @@ def expert_weights(graph: Graph) -> frozenset[Tensor]:
     return frozenset(tensor for tensor in graph.parameters if len(tensor.dims) > 2 and experts & set(tensor.factors))
 
 
+@lru_cache(maxsize=64)
+def fewest_heads(graph: Graph) -> int:
+    """Of any attention, or 0 if there is none."""
+    return min((prod(_heads(graph, node)) for node in graph.nodes if OPS[node.op].rotates), default=0)
+
+
+def _heads(graph: Graph, attention: Node) -> tuple[int, ...]:
+    """The key heads, and the query heads of each."""
+    return tuple(prod(graph.sizes[attention.factor_of[x]] for x in attention.labels(y)) for y in ("kv", "g"))
+
+
 def inner_tp(graph: Graph, tp: int) -> int:
     """The part of tp that is left for the query heads of a group, once the key heads are all dealt out."""
     for node in graph.nodes:
         if OPS[node.op].rotates:
-            key_heads, group = (prod(graph.sizes[node.factor_of[x]] for x in node.labels(y)) for y in ("kv", "g"))
+            key_heads, group = _heads(graph, node)
             rest = tp // gcd(tp, key_heads)
             return rest if rest < tp and (group % rest == 0 or (tp > key_heads and group >= rest)) else 1
     return 1
