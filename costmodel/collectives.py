@@ -22,13 +22,18 @@ def collective_time(cluster: Cluster, kind: str, nbytes: float, ranks: Iterable[
     if isinstance(nbytes, bool) or not isinstance(nbytes, Real) or not 0 <= nbytes < 1e30:
         raise InputError(f"nbytes must be a finite number of bytes, zero or more, but is {quoted(nbytes)}.")
     members = _checked_ranks(cluster, range(cluster.devices) if ranks is None else ranks)
-    _check_kind(kind, len(members))
+    _check_kind(kind)
+    if kind == "send_recv" and len(members) > 2:
+        raise InputError(f"send_recv joins two ranks, not {len(members)}. Give the sender and the receiver.")
     route = Route(place(cluster, members, shared=False), cluster.latencies)
     return min(curve.seconds(float(nbytes)) for curve in curves(kind, route).values())
 
 
 def collective_seconds(cluster: Cluster, collective: Collective) -> float:
-    """Seconds for a collective that runs in all the groups that tile a mesh at once."""
+    """Seconds for a collective that runs in all the groups that tile a mesh at once.
+
+    In a `send_recv` among more than two ranks, each sends to the next around a ring.
+    """
     kind, nbytes, group = collective
     slowest_s = 0.0
     for choices in _sibling_curves(cluster, kind, group):
@@ -42,12 +47,14 @@ def collective_seconds(cluster: Cluster, collective: Collective) -> float:
 @lru_cache(maxsize=2**16)
 def _sibling_curves(cluster: Cluster, kind: str, group: Group) -> tuple[tuple[Curve, ...], ...]:
     """The curves of each distinct placement among the group and its siblings."""
-    _check_kind(kind, group.size)
+    _check_kind(kind)
     # The same group shares one cache entry however its axes are listed.
     group = Group(tuple(sorted(axis for axis in group.axes if axis[0] != 1)), group.first)
-    # Sends join two pipeline stages, so their pattern does not go on to the ranks that follow.
-    firsts = sibling_firsts(cluster, group, repeats=kind != "send_recv")
-    placements = {_placement(cluster, Group(group.axes, first)) for first in firsts}
+    # A single send joins two pipeline stages, so its pattern does not go on to the ranks that follow.
+    firsts = sibling_firsts(cluster, group, repeats=kind != "send_recv" or group.size > 2)
+    # The slowest hop sets a ring's pace, and none is longer than the one that closes it.
+    axes = ((2, group.reach),) if kind == "send_recv" and group.size > 2 else group.axes
+    placements = {_placement(cluster, Group(axes, first)) for first in firsts}
     return tuple(tuple(curves(kind, Route(placement, cluster.latencies)).values()) for placement in placements)
 
 
@@ -56,11 +63,9 @@ def _placement(cluster: Cluster, group: Group) -> Placement:
     return place(cluster, ranks_of(group), shared=True)
 
 
-def _check_kind(kind: str, size: int) -> None:
+def _check_kind(kind: str) -> None:
     if not isinstance(kind, str) or kind not in ALGORITHMS:
         raise InputError(f"Unknown collective {quoted(kind)}.{did_you_mean(kind, ALGORITHMS)}")
-    if kind == "send_recv" and size > 2:
-        raise InputError(f"send_recv joins two ranks, not {size}. Give the sender and the receiver.")
 
 
 def _checked_ranks(cluster: Cluster, ranks: Iterable[int]) -> list[int]:

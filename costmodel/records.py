@@ -40,6 +40,11 @@ class Group(NamedTuple):
     def size(self) -> int:
         return prod(size for size, _ in self.axes)
 
+    @property
+    def reach(self) -> int:
+        """From its first rank to its last."""
+        return sum([(size - 1) * stride for size, stride in self.axes])
+
 
 class Collective(NamedTuple):
     """`nbytes` is the whole buffer: what all-gather yields, reduce-scatter takes, or one rank sends to all."""

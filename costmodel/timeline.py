@@ -73,9 +73,7 @@ class Pricer(NamedTuple):
     def _within_domain(self, group: Group) -> bool:
         """Traffic that takes the network is too slow for the product beside it to hide."""
         nodes = self.cluster.node_groups[0]
-        return (
-            sum([(size - 1) * stride for size, stride in group.axes]) < nodes.devices_per_node * nodes.nodes_per_domain
-        )
+        return group.reach < nodes.devices_per_node * nodes.nodes_per_domain
 
     def seconds(self, works: Mapping[Work, int]) -> Seconds:
         """The time of tasks, given how often each occurs. `data` traffic is in full: `overlapped` hides some."""

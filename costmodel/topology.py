@@ -51,7 +51,7 @@ def sibling_firsts(cluster: Cluster, group: Group, *, repeats: bool) -> set[int]
     The group and those interleaved with it fill a tile of consecutive ranks. If the tile `repeats`, its copies
     follow it for as long as the kind of node stays the same.
     """
-    reach = sum((size - 1) * stride for size, stride in group.axes)
+    reach = group.reach
     if group.first < 0 or group.first + reach >= cluster.devices or any(min(axis) < 1 for axis in group.axes):
         raise InputError(f"{group} does not lie within the {cluster.devices} devices of the cluster.")
     tile = max((size * stride for size, stride in group.axes), default=1)

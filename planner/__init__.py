@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from planner.ops.custom import register_op
     from planner.plans.plan import Plan
     from planner.runtime.module import parallelize
+    from planner.search.errors import NoPlanFitsError
     from planner.sharding.parallel_graph import propagate
     from planner.validation.validator import validate
 
@@ -21,6 +22,7 @@ _HOMES = {
     "Adam": "executor.optimizers",
     "AdamW": "executor.optimizers",
     "GraphBuilder": "graph.builder",
+    "NoPlanFitsError": "search.errors",
     "Plan": "plans.plan",
     "Trainer": "executor.trainer",
     "estimate": "api",
@@ -37,6 +39,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "GraphBuilder",
+    "NoPlanFitsError",
     "Plan",
     "Trainer",
     "estimate",

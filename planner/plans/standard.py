@@ -17,7 +17,7 @@ from planner.program.passes import enabled_passes
 from planner.program.schedules import schedule_fault
 from planner.sharding.meshes import build_mesh, without_stages
 from planner.sharding.sharding import Sharding
-from planner.sharding.standard import expert_factors, inner_tp, large_weights, standard_sharding
+from planner.sharding.standard import expert_factors, head_breaks, large_weights, standard_sharding
 from spmd_rules import Mesh
 
 
@@ -48,8 +48,8 @@ def standard_plan(graph: Graph, cluster: Cluster, job: Job, given: Request, boun
         )
     if given.recompute_layers and given.recompute in (None, "none"):
         raise InputError("recompute_layers needs recompute: selective or full.")
-    mesh = build_mesh(dp, tp, pp, cp, given.ep or 1, given.etp, given.zero_group, inner_tp(graph, tp))
     style = given.context_style or [*context_styles(graph, job), "all-gather"][0]
+    mesh = build_mesh(dp, tp, pp, cp, given.ep or 1, given.etp, given.zero_group, head_breaks(graph, tp, cp, style))
     sharding = checked_sharding(graph, job, mesh, bool(given.sequence_parallel), style)
     settings = given.zero or 0, given.recompute or "none", given.recompute_layers
     chunks = tuple(Chunk(a, b, sharding, *settings) for a, b in pairwise(bounds or even_bounds(graph, pp * virtual)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from costmodel.records import DTYPE_BYTES, ROUTED, STATE, Collective, Group, Kernel
+from costmodel.records import DTYPE_BYTES, ROUTED, STATE, Collective, Kernel
 from costmodel.timeline import Work
 from planner.graph.ir import Tensor
 from planner.ops import OPS
@@ -59,9 +59,7 @@ def call_work(call: Call, place: Place) -> Work:
     kernels = _kernels(_Piece((call.node, *site.local.values(), context), site), call.gradient, name)
     if not call.ring:
         return Work("compute", kernels)
-    # The slowest hop sets the ring's pace, and none is longer than the one that closes it.
-    farthest = sum((place.mesh.sizes[axis] - 1) * place.mesh.stride(axis) for axis in call.ring)
-    hop = Collective("send_recv", sum(site.input_nbytes[1:3]), Group(((2, farthest),), place.first))
+    hop = Collective("send_recv", sum(site.input_nbytes[1:3]), group_of(place.mesh, call.ring, place.first))
     return Work("compute", kernels * hops, (hop,) * (2 * hops - 1 if call.gradient else hops - 1), "context")
 
 

@@ -107,7 +107,7 @@ class Arithmetic:
         """Under every storage, by formula; and its `means`."""
         # With one micro-batch, an engine may not hold the gradients until the activations are gone.
         accumulates = self.space.micro_batches(frame) > 1
-        if (key := (frame.family[:4], frame.pp, weights, accumulates)) not in self._stored:
+        if (key := (frame.family[:4], frame.family.context_style, frame.pp, weights, accumulates)) not in self._stored:
             storages = self.space.storages(frame)
             rows = [self._store(frame, weights, storage, accumulates) for storage in storages]
             table = np.array(rows).reshape(len(storages), len(weights), 8).swapaxes(1, 2)

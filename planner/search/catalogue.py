@@ -80,12 +80,12 @@ class Catalogue:
         Outside the experts, time does not depend on ep and etp; inside, it depends only on those and the tokens.
         """
         base = self._survey(dense := self._stand_in(family), micro_batch)
-        if dense == family:
+        if dense == family or not base:
             return base
         alone, devices = _experts_alone(family)
         parts, sharing = family.ep * family.etp, 1 if micro_batch == self.large else devices
         tokens = -(-micro_batch * (self.space.job.seq_len or 1) // sharing)
-        if not base or (routed_s := self._experts_s(alone, tokens)) is None:
+        if (routed_s := self._experts_s(alone, tokens)) is None:
             return self._survey(family, micro_batch)
         routed_s = routed_s.copy()
         routed_s[:, DEVICE] *= sharing / devices
@@ -135,9 +135,8 @@ class Catalogue:
         return self._profiler.exact(plan, frame.family.recompute, storage, rough.scaled(ratio))
 
     def lagging_nbytes(self, frame: Frame) -> Array:
-        family, share = self._stand_in(frame.family), _least_share(frame.family)
-        if family == frame.family or not self._survey(family, self.large):
-            family, share = frame.family, 1.0
+        family = self._stand_in(frame.family)
+        share = 1.0 if family == frame.family else _least_share(frame.family)
         return share * frame.micro_batch / self.samples(family, self.large) * self._lagging_nbytes(family)
 
     @lru_cache(maxsize=4096)  # noqa: B019

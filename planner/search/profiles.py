@@ -189,7 +189,7 @@ class Profiler:
         places = [Place(plan.geometry, plan.mesh, first) for first in best_firsts(plan.cluster, size)]
         lists = [_tasks(program, experts, routed) for program in programs]
         times_s = [[[_times_s(t, place, pricer) for t in lists] for pricer in self.pricers] for place in places]
-        return np.moveaxis(np.min(times_s, 0), 1, -1)
+        return np.asarray(np.moveaxis(np.min(times_s, 0), 1, -1))
 
     def exact(self, plan: Decisions, recompute: str, storage: Storage, rough: Survey) -> tuple[Profile, Stored]:
         """From the very programs that the plan would run, on its real mesh."""

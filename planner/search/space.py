@@ -19,7 +19,7 @@ from planner.plans.standard import batch_fault, context_styles
 from planner.plans.trainer_limits import Split
 from planner.program.schedules import SCHEDULES, schedule_fault
 from planner.sharding.meshes import build_mesh
-from planner.sharding.standard import expert_factors, fewest_heads, inner_tp
+from planner.sharding.standard import expert_factors, fewest_heads, head_breaks
 from spmd_rules import Mesh
 
 _T = TypeVar("_T")
@@ -96,7 +96,7 @@ class Space:
 
     def mesh(self, family: Family, dp: int, pp: int = 1, zero_group: int | None = None) -> Mesh:
         tp, cp, ep, etp = family[:4]
-        return build_mesh(dp, tp, pp, cp, ep, etp, zero_group, inner_tp(self.graph, tp))
+        return build_mesh(dp, tp, pp, cp, ep, etp, zero_group, head_breaks(self.graph, tp, cp, family.context_style))
 
     def smallest_mesh(self, family: Family) -> Mesh:
         """With no more replicas than the experts need."""
@@ -179,7 +179,7 @@ class Space:
 
     def storages(self, frame: Frame) -> list[Storage]:
         """From the roomiest to the leanest. Hybrid sharding is tried with the devices of one node."""
-        return self._storages(Family(*frame.family[:4], "", "", ""), frame.dp, frame.pp)
+        return self._storages(Family(*frame.family[:4], "", frame.family.context_style, ""), frame.dp, frame.pp)
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def _storages(self, family: Family, dp: int, pp: int) -> list[Storage]:

@@ -20,13 +20,13 @@ def build_mesh(
     ep: int = 1,
     etp: int | None = None,
     zero_group: int | None = None,
-    inner_tp: int = 1,
+    breaks: tuple[int, ...] = (),
     order: Sequence[str] = DEFAULT_ORDER,
 ) -> Mesh:
     """Count a stage's devices with tp fastest, then cp, then dp: each role is a range of that count's digits.
 
     The experts regroup the same devices into etp and then ep. ZeRO shards over the `zero_group` nearest data
-    devices. `inner_tp` splits tp in two, for a model whose heads need it.
+    devices. `breaks` are further counts at which a digit ends, for a model whose heads need them.
     """
     etp = etp or tp
     spans = {
@@ -41,7 +41,7 @@ def build_mesh(
         raise InputError(f"ep x etp = {ep * etp} must divide dp x cp x tp = {dp * cp * tp}.")
     if (dp * cp) % (zero_group or 1):
         raise InputError(f"zero_group = {zero_group} must divide dp x cp = {dp * cp}.")
-    marks = sorted({inner_tp, *(mark for span in spans.values() for mark in span)})
+    marks = sorted({*breaks, *(mark for span in spans.values() for mark in span)})
     if any(high % low for low, high in pairwise(marks)):
         raise InputError(
             f"tp {tp}, cp {cp}, dp {dp} cannot be regrouped into etp {etp}, ep {ep} and ZeRO groups of "

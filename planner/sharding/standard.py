@@ -77,14 +77,16 @@ def _heads(graph: Graph, attention: Node) -> tuple[int, ...]:
     return tuple(prod(graph.sizes[attention.factor_of[x]] for x in attention.labels(y)) for y in ("kv", "g"))
 
 
-def inner_tp(graph: Graph, tp: int) -> int:
-    """The part of tp that is left for the query heads of a group, once the key heads are all dealt out."""
+def head_breaks(graph: Graph, tp: int, cp: int, context_style: str) -> tuple[int, ...]:
+    """Where the axes that deal out the key heads end, and those begin that deal out the query heads of a group."""
     for node in graph.nodes:
         if OPS[node.op].rotates:
             key_heads, group = _heads(graph, node)
             rest = tp // gcd(tp, key_heads)
-            return rest if rest < tp and (group % rest == 0 or (tp > key_heads and group >= rest)) else 1
-    return 1
+            inner_tp = rest if rest < tp and (group % rest == 0 or (tp > key_heads and group >= rest)) else 1
+            inner_cp = cp // gcd(cp, key_heads // gcd(tp, key_heads)) if context_style == "all-to-all" else 1
+            return inner_tp, tp * inner_cp
+    return ()
 
 
 def _weight_seeds(graph: Graph, mesh: Mesh) -> Iterator[Seed]:

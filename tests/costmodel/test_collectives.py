@@ -80,6 +80,12 @@ def test_the_slowest_sibling_sets_the_time():
     assert shared_rate(ideal(), "send_recv", (2, 2), first=2) == 300e9
 
 
+def test_a_ring_of_sends_takes_the_network_only_if_it_leaves_the_node():
+    assert shared_rate(ideal(), "send_recv", (8, 1)) == shared_rate(ideal(), "send_recv", (4, 2)) == 300e9
+    across = rate(ideal(), "send_recv", [0, 8]).expected
+    assert shared_rate(ideal(), "send_recv", (8, 2)) == shared_rate(ideal(3), "send_recv", (6, 1)) == across
+
+
 def test_a_few_siblings_stand_for_the_whole_mesh():
     """Against brute force: every group of the mesh, placed one by one."""
     rng = random.Random(0)

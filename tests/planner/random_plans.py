@@ -163,7 +163,7 @@ def random_plan(rng, graph):
             break
     zero_group = rng.choice([None, 2 if dp * cp % 2 == 0 else 1])
     ep = rng.choice([1, 2]) if expert_factors(graph) and dp in (2, 4) else 1
-    mesh = build_mesh(dp, tp, pp, cp, ep, zero_group=zero_group, inner_tp=rng.choice([1, 2]) if tp == 4 else 1)
+    mesh = build_mesh(dp, tp, pp, cp, ep, zero_group=zero_group, breaks=(rng.choice([1, 2]) if tp == 4 else 1,))
     micro_batch = rng.choice([1, 2] if dp > 1 else [2, 3])
     micro_batches = pp * rng.choice([1, 2]) if virtual > 1 else 1 if mixes_samples(graph) else rng.choice([1, 2, 3, 5])
     passes = {name: rng.random() < 0.5 for name in SWITCHES}

@@ -5,9 +5,8 @@ from itertools import product
 import pytest
 
 from cluster_specs import load_cluster
-from planner import Plan, estimate, load_model, plan, validate
+from planner import NoPlanFitsError, Plan, estimate, load_model, plan, validate
 from planner.search import driver
-from planner.search.errors import NoPlanFitsError
 
 
 def decoder(kind="llama", layers=6, **more):
