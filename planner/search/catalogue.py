@@ -28,7 +28,8 @@ from planner.search.space import Family, Frame, Pipeline, Space, Storage
 from planner.sharding.sharding import Sharding
 from spmd_rules import Mesh
 
-# A larger micro-batch never takes longer for each sample, so a very large one bounds all of a family's.
+# A larger micro-batch never takes longer for each sample, so one that holds the whole batch bounds all of a family's.
+# It is rounded up to a multiple of this, which every cut divides.
 _LARGE_MICRO_BATCH = 1024
 
 
@@ -42,7 +43,8 @@ class Catalogue:
         self._surveys: dict[tuple[Family, int], Survey | None] = {}
         self._shardings: dict[tuple[Sharding, int], Sharding | None] = {}
         self._routed_s: dict[tuple[Family, int], Array | None] = {}
-        self.large = space.job.global_batch if BATCH in space.graph.fixed else _LARGE_MICRO_BATCH
+        batch = space.job.global_batch
+        self.large = batch if BATCH in space.graph.fixed else batch + -batch % _LARGE_MICRO_BATCH
 
     @lru_cache(maxsize=1 << 15)  # noqa: B019  (it lives as long as its search)
     def rough(self, family: Family, micro_batch: int, surveyed_at: int, in_parts: bool = True) -> Profile | None:

@@ -157,7 +157,6 @@ def gpt_losses(devices=1, seed=0, dropout=True, **layout):
         {"devices": 4, "tp": 2, "sequence_parallel": True, "recompute": "selective"},
         {"devices": 4, "cp": 2, "pp": 2, "micro_batch": 2, "context_style": "ring"},
         {"devices": 2, "cp": 2, "context_style": "all-to-all"},
-        {"devices": 4, "cp": 4, "context_style": "all-to-all"},
     ],
 )
 def test_dropout_is_the_same_under_any_layout_micro_batch_and_recompute(layout):

@@ -27,7 +27,7 @@ def every_standard_layout(model, hardware, job, experts=(1,)):
     for tp, pp, cp, ep in product(degrees, degrees, degrees, experts):
         for zero, micro_batch, recompute, sp, (schedule, virtual) in (
             product(
-                range(4) if tp * pp < hardware.devices else [0],
+                range(4) if tp * pp < hardware.devices else [0, 3],
                 (1, 2, 4),
                 ("none", "selective", "full"),
                 (False, True)[: 1 + (tp > 1)],

@@ -106,3 +106,7 @@ def test_an_all_to_all_counts_the_tokens_that_were_routed(favourites, busiest):
 def test_bad_steps_are_refused(steps):
     with pytest.raises(ValueError, match="at least 1"):
         validate(estimate("llama-3-8b", "1x8xH100"), steps)
+
+
+def test_all_to_all_deals_out_the_query_heads_once_the_key_heads_are_gone():
+    assert validate(estimate("llama-3-8b", "4x8xH100", tp=2, cp=8, context_style="all-to-all")).passed

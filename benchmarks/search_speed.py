@@ -1,0 +1,130 @@
+"""Time the command on the reference jobs, its growth with layers and devices, and the solver beside a textbook one.
+
+Times are CPU seconds, the median of several runs. Run it on an idle machine, from an installed package.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cluster_specs import load_cluster
+from costmodel.timeline import Pricer
+from planner import estimate, load_model
+from planner.pricing.work import Place
+from planner.search.choice_solver import solve_choices, solve_with_cp_sat
+from planner.search.op_choices import OpChoices, Terms
+
+
+class Job(NamedTuple):
+    model: str
+    cluster: str
+    global_batch: int
+    seq_len: int
+
+
+JOBS = [
+    Job("llama-3-8b", "1x8xH100", 128, 8192),
+    Job("llama-3-70b", "32x8xH100", 512, 8192),
+    Job("gpt3-175b", "128x8xA100-SXM-80GB", 1536, 2048),
+    Job("llama-3.1-405b", "2048x8xH100", 2048, 8192),
+    Job("deepseek-v3", "256x8xH100", 15360, 4096),
+]
+TEXTBOOK_EFFORT = 30  # CP-SAT's deterministic seconds
+
+
+def command(job: Job, repeats: int, *flags: str) -> tuple[float, float]:
+    """The CPU seconds and the peak megabytes of the whole process."""
+    sizes = ["--global-batch", str(job.global_batch), "--seq-len", str(job.seq_len)]
+    usages = []
+    for _ in range(repeats):
+        words = [sys.executable, "-m", "planner", job.model, "--cluster", job.cluster, *sizes, *flags]
+        _, status, usage = os.wait4(
+            subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).pid, 0
+        )
+        if status:
+            raise SystemExit(f"failed: {' '.join(words)}")
+        usages.append(usage)
+    return median(usage.ru_utime + usage.ru_stime for usage in usages), max(usage.ru_maxrss for usage in usages) / 1024
+
+
+def timed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[Any, float]:
+    started_s = time.process_time()
+    return function(*arguments, **keywords), time.process_time() - started_s
+
+
+def jobs(repeats: int) -> None:
+    for job in JOBS:
+        (search_s, megabytes), (validated_s, _) = command(job, repeats, "--no-validate"), command(job, repeats)
+        print(f"{job.model:15} {search_s:5.1f} s {megabytes:4.0f} MB; with validation {validated_s:5.1f} s", flush=True)
+
+
+def growth(repeats: int) -> None:
+    widths = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    with tempfile.TemporaryDirectory() as folder:
+        for layers, nodes in ((32, 8), (320, 8), (32, 80)):
+            config = Path(folder, "config.json")
+            config.write_text(json.dumps({"model_type": "llama", "num_hidden_layers": layers, **widths}))
+            time_s, _ = command(Job(str(config), f"{nodes}x8xH100", 1280, 8192), repeats, "--no-validate")
+            print(f"{layers:3} layers, {8 * nodes:3} devices {time_s:5.1f} s", flush=True)
+
+
+def estimates(repeats: int) -> None:
+    """No layout is priced twice."""
+    model, cluster = load_model("llama-3-70b"), load_cluster("32x8xH100")
+    times_s = []
+    for tp, pp, zero, micro_batch, recompute in product((2, 4, 8), (1, 4, 16), (1, 3), (1, 2), ("none", "full")):
+        layout = {"tp": tp, "pp": pp, "zero": zero, "micro_batch": micro_batch, "recompute": recompute}
+        times_s.append(
+            timed(lambda x: estimate(model, cluster, global_batch=512, seq_len=8192, **x).estimate, layout)[1]
+        )
+    print(f"one estimate: median {1e3 * median(times_s):.1f} ms, slowest {1e3 * max(times_s):.0f} ms")
+
+
+def solvers(repeats: int) -> None:
+    """Each op's layout on one mesh, within a memory limit that the fastest choice misses by a twentieth."""
+    for job, tp in (*((job, 8) for job in JOBS), (JOBS[1], 16)):
+        sizes = {"global_batch": job.global_batch, "seq_len": job.seq_len}
+        base = estimate(job.model, job.cluster, tp=tp, **sizes)
+        pricer = Pricer(base.cluster, base.cluster.device_at(0), base.engine)
+        terms = Terms(base.micro_batches, in_flight=8)
+        problem = OpChoices(base.chunks[0].sharding, Place(base.geometry, base.mesh), pricer, terms, {}).problem
+        fastest = solve_choices(problem)
+        assert fastest
+        limit = 0.95 * problem.memory_of(fastest.values)
+        ours, ours_s = timed(solve_choices, problem, limit)
+        allowed = [np.isfinite(costs) for costs in problem.costs]
+        textbook, textbook_s = timed(solve_with_cp_sat, problem, limit, allowed, TEXTBOOK_EFFORT)
+        pairs = sum(np.isfinite(costs).sum() for costs in problem.pairs.values())
+        print(f"{job.model:15} tp {tp:2}, {pairs:6} pairs:", end="")
+        for name, found, time_s in (("ours", ours, ours_s), ("textbook", textbook, textbook_s)):
+            answer = f"cost {found.cost:.5f}, gap {1 - found.bound / found.cost:.2%}" if found else "no answer"
+            print(f"  {name} {time_s:6.2f} s, {answer};", end="")
+        print(flush=True)
+
+
+PARTS = {part.__name__: part for part in (jobs, growth, estimates, solvers)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    for name, part in PARTS.items():
+        if options.only in (None, name):
+            part(options.repeats)
+
+
+if __name__ == "__main__":
+    main()
