@@ -1,5 +1,22 @@
+"""The `plan-model` process."""
+
+import gc
 import sys
 
-from planner.cli import main
+_OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
+_TRAINING = ("run", "validate")  # their garbage may hold large arrays
 
-sys.exit(main())
+
+def run() -> int:
+    """A command keeps nearly all that it makes, so looking for garbage among it, also at exit, is wasted time."""
+    if not set(_TRAINING).intersection(sys.argv[1:2]):
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    from planner.cli import main
+
+    status = main()
+    gc.freeze()
+    return status
+
+
+if __name__ == "__main__":
+    raise SystemExit(run())

@@ -217,7 +217,7 @@ def _mesh_of(plan: Plan) -> tuple[int, ...]:
 def _seldom_collecting() -> Iterator[None]:
     """The search keeps nearly all that it makes, so looking for cyclic garbage among it is wasted time."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS))
     try:
         yield
     finally:
