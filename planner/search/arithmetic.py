@@ -1,6 +1,5 @@
 """What the bounds need to know of the cluster, and the weights' bytes and traffic under each ZeRO stage, by formula."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from costmodel.records import Collective, Group
 from costmodel.timeline import Pricer, Work
 from planner.graph.ir import INDEX, Array
 from planner.program.passes import enabled_passes
+from planner.search.caching import cached_method
 from planner.search.profiles import HIDDEN_BEHIND, Stored, Weights, best_firsts, repeats_of, repeats_traffic
 from planner.search.space import Frame, Space, Storage
 
@@ -56,13 +56,13 @@ class Arithmetic:
         self.blocking = 1 - space.engine.pipeline_overlap
         self._stored: dict[object, tuple[Stored, list[Mean]]] = {}
 
-    @lru_cache(maxsize=4096)  # noqa: B019  (it lives as long as its search)
+    @cached_method
     def stages(self, paces: tuple[float, ...], count: int) -> Stages:
         kind, limit_nbytes = self._hardware(count)
         pace = np.array(paces)[kind]
         return Stages(kind, pace, limit_nbytes, float(count / (1 / pace).sum()))
 
-    @lru_cache(maxsize=256)  # noqa: B019
+    @cached_method
     def _hardware(self, stages: int) -> tuple[Array, Array]:
         cluster = self.space.cluster
         size = cluster.devices // stages
@@ -70,7 +70,7 @@ class Arithmetic:
         limits = [usable_nbytes(min(device.memory_bytes for device in own), self.space.engine) for own in kinds]
         return np.array([max(map(self.devices.index, own)) for own in kinds]), np.array(limits)
 
-    @lru_cache(maxsize=4096)  # noqa: B019
+    @cached_method
     def most_interference_s(self, weights: Weights) -> Array:
         """By block, of one pass: its weights are gathered, and their gradients reduced at twice the width."""
         return np.array([self.pricers[0].interference_s(3 * (dense[2] + experts[2])) for dense, experts in weights])
@@ -86,14 +86,14 @@ class Arithmetic:
         room_s = self.overlap * compute_s[HIDDEN_BEHIND]
         return np.asarray(np.maximum(stored.traffic_s @ layers - room_s, stored.unhidden_s @ layers))
 
-    @lru_cache(maxsize=1 << 14)  # noqa: B019
+    @cached_method
     def transfer_s(self, stages: int, nbytes: float) -> Array:
         """Into each stage from the one before it, and into the first from the last."""
         links, which = self._links(stages)
         cluster = self.space.cluster
         return np.array([collective_seconds(cluster, Collective("send_recv", nbytes, link)) for link in links])[which]
 
-    @lru_cache(maxsize=256)  # noqa: B019
+    @cached_method
     def _links(self, stages: int) -> tuple[list[Group], list[int]]:
         """The few that differ, and which of them each stage has."""
         cluster = self.space.cluster
@@ -150,7 +150,7 @@ class Arithmetic:
             rows.append([nbytes + updated_nbytes, *seconds.T.ravel(), update_s])
         return rows
 
-    @lru_cache(maxsize=1 << 14)  # noqa: B019
+    @cached_method
     def _traffic_s(self, kind: str, nbytes: float, axis: tuple[int, int], stage_devices: int) -> Array:
         """Traffic slows the compute beside it, which then has that much more room to hide it in."""
         cluster = self.space.cluster

@@ -10,7 +10,7 @@ from planner.graph.ir import SEQ
 from planner.plans.checks import engine_fault
 from planner.plans.plan import Plan
 from planner.plans.standard import standard_plan
-from planner.search.space import Frame, Space
+from planner.search.space import Frame, Space, divisors
 
 _CLOSE_FRAMES = 12
 _MOST_DOUBLINGS = 10
@@ -45,6 +45,7 @@ def refuse_if_empty(space: Space, closest: Mapping[Frame, float], faults: Sequen
     usual = {
         "sequence_parallel": space.engine.sequence_parallel[-1] and SEQ in space.graph.sizes,
         "zero": space.engine.zero_stages[-1],
+        "pp": divisors(space.cluster.devices)[:2][-1] if (given.virtual_stages or 1) > 1 else None,
     }
     given = given.model_copy(update={key: value for key, value in usual.items() if getattr(given, key) is None})
     if fault := engine_fault(standard_plan(space.graph, space.cluster, space.job, given, space.bounds)):

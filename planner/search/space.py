@@ -18,6 +18,7 @@ from planner.plans.checks import pipeline_fault, split_fault, storage_fault
 from planner.plans.standard import batch_fault, context_styles
 from planner.plans.trainer_limits import Split
 from planner.program.schedules import SCHEDULES, schedule_fault
+from planner.search.caching import cached_method
 from planner.sharding.meshes import build_mesh
 from planner.sharding.standard import expert_factors, fewest_heads, head_breaks
 from spmd_rules import Mesh
@@ -151,7 +152,7 @@ class Space:
         free = not (given.cp or given.dp or given.micro_batch or given.pins or BATCH in self.graph.fixed)
         return free and gcd(cp, micro_batch) > 1
 
-    @lru_cache(maxsize=512)  # noqa: B019  (a space lives as long as its search)
+    @cached_method
     def _splits(self, model_devices: int) -> list[tuple[int, int, int]]:
         given, rest = self.given, self.cluster.devices // model_devices
         return [
@@ -163,7 +164,7 @@ class Space:
             and self.pipelines(pp, self.job.global_batch * pp // (rest * micro_batch))
         ]
 
-    @lru_cache(maxsize=4096)  # noqa: B019
+    @cached_method
     def pipelines(self, pp: int, micro_batches: int) -> list[Pipeline]:
         given = self.given
         schedules = _held(given.schedule, [s for s in SCHEDULES if s in self.engine.schedules] if pp > 1 else ["1f1b"])
@@ -181,7 +182,7 @@ class Space:
         """From the roomiest to the leanest. Hybrid sharding is tried with the devices of one node."""
         return self._storages(Family(*frame.family[:4], "", frame.family.context_style, ""), frame.dp, frame.pp)
 
-    @lru_cache(maxsize=4096)  # noqa: B019
+    @cached_method
     def _storages(self, family: Family, dp: int, pp: int) -> list[Storage]:
         replicas, local = dp * family.cp, self.cluster.devices_per_node // family.tp
         hybrid = [local] if 1 < local < replicas and replicas % local == 0 else []
