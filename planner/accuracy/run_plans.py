@@ -39,7 +39,7 @@ def plan_of(run: Run, cluster: Cluster | None = None) -> Plan:
     """
     engine = ENGINES.get(run.framework, ENGINES["generic"])
     job = Job(run.global_batch, run.seq_len, run.precision, run.optimizer, engine.name, _passes(run, engine))
-    layout = {name: getattr(run, name) for name in (*_LAYOUT, "sequence_parallel", "context_style")}
+    layout = {name: getattr(run, name) for name in (*_LAYOUT, "zero_group", "sequence_parallel", "context_style")}
     if run.etp is None and run.gpus // run.pp % (run.ep * run.tp):
         layout["etp"] = 1  # the only way that so many experts' groups fit
     if run.zero > 3:

@@ -80,6 +80,7 @@ class Run(Schema):
     schedule: ScheduleName | None = None
     micro_batch: Count = 1
     zero: CountFromZero = 0
+    zero_group: Count | None = None
     sequence_parallel: Flag = False
     context_style: ContextStyle | None = None
     recompute: Recompute = "none"
