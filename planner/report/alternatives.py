@@ -13,7 +13,7 @@ from planner.plans.standard import standard_plan
 from planner.program.passes import RECIPE, SWITCHES
 
 _DEGREES = ("tp", "pp", "cp", "ep")
-_SHAPE_THE_SHARDING = {*_DEGREES, "sequence_parallel"}
+_SHAPE_THE_SHARDING = {*_DEGREES, "sequence_parallel", "zero_group"}
 
 
 class Alternative(NamedTuple):
@@ -65,6 +65,8 @@ def _changes(plan: Plan) -> Iterator[tuple[str, dict[str, Any]]]:
     for zero in (layout.zero - 1, layout.zero + 1):
         if 0 <= zero <= 3 and layout.dp * layout.cp > 1:
             yield f"ZeRO-{zero}", {"zero": zero}
+    if layout.zero and layout.zero_group:
+        yield "ZeRO over all replicas", {"zero_group": None}
     if layout.tp > 1:
         wanted = not layout.sequence_parallel
         yield f"{'' if wanted else 'dropping '}sequence parallelism", {"sequence_parallel": wanted}
@@ -92,11 +94,10 @@ def _entailed(plan: Plan, key: str, value: int) -> dict[str, Any]:
 
 def _changed(plan: Plan, settings: dict[str, Any]) -> Plan:
     """The standard layout with these settings, which then takes over all of the plan's own choices that still apply."""
-    layout, zero_group = plan.layout, plan.degree("zero")
+    layout = plan.layout
     given = layout.to_dict() | {
         "dp": None,
         "etp": None if layout.etp == layout.tp else layout.etp,
-        "zero_group": None if zero_group == layout.dp * layout.cp else zero_group,
         "context_style": plan.chunks[0].sharding.context_style if layout.cp > 1 else None,
     }
     other = standard_plan(plan.graph, plan.cluster, plan.job, Request.model_validate(given | settings))

@@ -35,11 +35,13 @@ def comparison_figures(first: Report, second: Report) -> dict[str, Any]:
 def comparison_screen(first: Report, second: Report, names: tuple[str, str]) -> Group:
     plans = first.plan, second.plan
     a, b = (plan.estimate for plan in plans)
+    unit = " or ".join(dict.fromkeys(map(sections.unit, plans)))
     lines: dict[str, Callable[[Plan], str]] = {
         "Model and cluster": sections.title,
         "Job": sections.job_line,
         "Layout": lambda plan: str(plan.layout),
         "Memory": sections.memory_line,
+        "Error range": lambda plan: f"{sections.error_range(plan, plan.estimate.step_time_s, wording.seconds)} a step",
     }
     described = [(label, *map(line, plans)) for label, line in lines.items()]
     described += [tuple(row) for row in sections.differences(*plans, names).rows]
@@ -48,14 +50,14 @@ def comparison_screen(first: Report, second: Report, names: tuple[str, str]) -> 
     rows = [
         *_rows({"Step": (a.step_time_s, b.step_time_s)} | times, wording.seconds),
         *_rows({"Memory of a device": (a.peak_memory_gib, b.peak_memory_gib)} | sizes, wording.gib),
-        *_rows({f"{sections.unit(first.plan).title()}/s": (a.tokens_per_s, b.tokens_per_s)}, wording.amount),
-        *_rows({"MFU": (a.mfu, b.mfu)}, wording.share),
+        *_rows({f"{wording.capitalized(unit)}/s": (a.tokens_per_s, b.tokens_per_s)}, wording.amount),
+        *((*row[:3], row[3].replace("%", " points")) for row in _rows({"MFU": (a.mfu, b.mfu)}, wording.share)),
     ]
     if (x := first.training) and (y := second.training):
         rows += _rows({"Training": (x.days or 0, y.days or 0)}, wording.days)
         costs = {
             "Cost": (x.cost or 0, y.cost or 0),
-            f"Cost of 1B {sections.unit(first.plan)}": (x.cost_per_billion_tokens or 0, y.cost_per_billion_tokens or 0),
+            f"Cost of 1B {unit}": (x.cost_per_billion_tokens or 0, y.cost_per_billion_tokens or 0),
         }
         rows += _rows(costs, first.budget.money)
     parts: list[RenderableType] = [Table(("", *names), described), "", Table(("Predicted", *names, "Difference"), rows)]
@@ -77,7 +79,9 @@ def _conclusion(first: Plan, second: Plan, names: tuple[str, str]) -> str:
     (slow, _), (fast, name) = ranked
     gain = fast.estimate.tokens_per_s / slow.estimate.tokens_per_s - 1
     text = f"{name} is {wording.share(gain)} faster" if gain < 1 else f"{name} is {gain + 1:.1f} times as fast"
-    if gain < 0.0005:
+    if sections.unit(first) != sections.unit(second) or first.graph.parameter_count() != second.graph.parameter_count():
+        text = "The two plans are of different models, so their speeds do not rank them"
+    elif gain < 0.0005:
         text = "The two are equally fast"
     elif (fast.job.global_batch, fast.job.seq_len) == (slow.job.global_batch, slow.job.seq_len):
         cause, saved_s = main_difference(fast, slow)

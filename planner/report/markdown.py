@@ -35,8 +35,8 @@ def markdown(report: Report) -> str:
             _table(sections.runners_up_table(plan)),
             _table(sections.alternatives_table(report)),
         ],
-        "What each pass saves": [_table(sections.passes_table(report))],
-        f"Ops of {_text(wording.pattern(block))}": [_table(sections.ops_table(block, ops))],
+        "What each pass saves": [sections.PASSES_NOTE, _table(sections.passes_table(report))],
+        _text(sections.ops_heading(block)): [_table(sections.ops_table(block, ops))],
         "Assumptions": [_list(sections.assumptions(report))],
     }
     blocks = [f"# {_text(sections.title(plan))}", _text(sections.job_line(plan)), f"**{plan.layout}**", _list(answer)]

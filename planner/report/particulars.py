@@ -40,13 +40,27 @@ def particulars(plan: Plan) -> dict[str, str]:
     zero = _runs("/".join(sorted({str(chunk.zero) for chunk in chunks})) for chunks in stages)
     order = sorted(filter(mesh.axes, DEFAULT_ORDER), key=lambda role: -mesh.stride(mesh.axes(role)[0]))
     found = {
+        "Devices of a stage": _devices(plan),
         "Layers a stage": _runs(layer_count(plan, chunks) for chunks in stages),
         "Recomputed layers": "; ".join(recomputed) or "none",
-        "ZeRO stage": zero + f" in groups of {plan.degree('zero')}" * (plan.degree("zero") < layout.dp * layout.cp),
-        "Rank order": "usual" if order == [*filter(mesh.axes, DEFAULT_ORDER)] else f"{', '.join(order)} (fastest last)",
+        "ZeRO stage": zero,
+        "Rank order": "usual"
+        if order == [*filter(mesh.axes, DEFAULT_ORDER)]
+        else f"{', '.join(order)} (innermost last)",
         "Context style": plan.chunks[0].sharding.context_style * (layout.cp > 1),
     }
     return {label: text for label, text in found.items() if text} | _op_layouts(plan)
+
+
+def _devices(plan: Plan) -> str:
+    """On a mixed cluster, they are the reason for uneven stages."""
+    cluster, stages = plan.cluster, plan.layout.pp
+    if stages == 1 or len(cluster.device_kinds(0, cluster.devices)) == 1:
+        return ""
+    stride = plan.mesh.stride(plan.mesh.axes("pp")[0])
+    span = cluster.devices - (stages - 1) * stride
+    kinds = (cluster.device_kinds(stage * stride, stage * stride + span) for stage in range(stages))
+    return _runs(" + ".join(device.name for device in devices) for devices in kinds)
 
 
 def _runs(values: Iterable[object]) -> str:

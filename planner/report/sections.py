@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from planner.plans.files import SearchRecord
 from planner.plans.plan import Plan
 from planner.pricing.op_table import OpRow
 from planner.report import wording
@@ -12,6 +13,13 @@ from planner.report.placement import ROLES, device_groups
 from planner.report.tables import Table
 from planner.report.validation_summary import validation_line
 from planner.report.why import main_difference
+
+_TIGHT = 0.02  # as a share of a device's memory
+
+PASSES_NOTE = (
+    "The plan priced with the pass and without it. For a pass that is off, this is what it would save, "
+    "if the trainer had it. A negative saving is a cost."
+)
 
 
 def title(plan: Plan) -> str:
@@ -43,10 +51,19 @@ def speed_line(plan: Plan) -> str:
     )
 
 
+def margin(plan: Plan) -> str:
+    """Said only where memory is close to the limit: rounded, the two may look alike."""
+    estimate = plan.estimate
+    spare_gib = estimate.memory_limit_gib - estimate.peak_memory_gib
+    if abs(spare_gib) >= _TIGHT * estimate.memory_limit_gib:
+        return ""
+    return f", with only {wording.gib(spare_gib)} to spare" if estimate.fits else f", {wording.gib(-spare_gib)} over"
+
+
 def memory_line(plan: Plan) -> str:
     estimate = plan.estimate
     sizes = f"{wording.gib(estimate.peak_memory_gib)} of {wording.gib(estimate.memory_limit_gib)}"
-    return f"{'fits in' if estimate.fits else 'DOES NOT FIT: needs'} {sizes}"
+    return f"{'fits in' if estimate.fits else 'DOES NOT FIT: needs'} {sizes}{margin(plan)}"
 
 
 def training_line(report: Report) -> str:
@@ -58,8 +75,8 @@ def training_line(report: Report) -> str:
         )
     if run and run.price and run.cost_per_billion_tokens:
         cost = money(run.cost) if run.cost else f"{money(run.cost_per_billion_tokens)} for 1B {unit(report.plan)}"
-        words.append(f"{cost} at {money(run.price)} a GPU-hour")
-    return ": ".join(words)
+        words.append(f"{'at a cost of' if words else 'Costs'} {cost} ({money(run.price)} a GPU-hour)")
+    return ", ".join(words)
 
 
 def error_range(plan: Plan, value: float, show: Callable[[float], str]) -> str:
@@ -74,13 +91,20 @@ def evidence(report: Report) -> dict[str, str]:
     plan, run = report.plan, report.training
     ranges = [f"{error_range(plan, plan.estimate.step_time_s, wording.seconds)} a step"]
     ranges += [error_range(plan, run.days, wording.days)] if run and run.days else []
-    ranges += [error_range(plan, run.cost, report.budget.money)] if run and run.cost else []
+    ranges += [f"a cost of {error_range(plan, run.cost, report.budget.money)}"] if run and run.cost else []
     lines = {"Error range": " ".join([f"{', '.join(ranges)}.", *plan.estimate.caveats])}
     if search := plan.search:
-        proof = "optimal" if search.status == "optimal" else f"stopped within {wording.share(search.gap)} of the bound"
-        took = f", in {wording.seconds(search.seconds)}" if search.seconds else ""
-        lines["Search"] = f"{proof}{took}. Objective: {search.objective}. Space: {search.space}."
+        lines["Search"] = f"{_proof(search)}. Objective: {search.objective}. Space: {search.space}."
     return lines | ({"Validation": validation_line(report.validation)} if report.validation else {})
+
+
+def _proof(search: SearchRecord) -> str:
+    took = f", in {wording.seconds(search.seconds)}" if search.seconds else ""
+    if search.status == "optimal":
+        return f"optimal{took}"
+    if wording.share(search.gap) == wording.share(1):
+        return f"stopped early{took}. A much faster plan may exist"
+    return f"stopped early{took}. What was left open could save up to {wording.share(search.gap)} of the step"
 
 
 def gain_line(report: Report) -> str:
@@ -188,6 +212,11 @@ def main_block(plan: Plan) -> tuple[str, list[OpRow]]:
         blocks.setdefault(graph.home[graph.tensors[row.name]].name, {}).setdefault(row.name, row)
     name = max(blocks, key=lambda name: sum(r.layers * (r.forward_s + r.backward_s) for r in blocks[name].values()))
     return name, list(blocks[name].values())
+
+
+def ops_heading(block: str) -> str:
+    """The layers of a bare `Sequential` have no name but their number."""
+    return f"Ops of {wording.pattern(block) if block != '{i}' else 'each layer'}"
 
 
 def ops_table(block: str, rows: Sequence[OpRow]) -> Table:

@@ -1,7 +1,7 @@
 """One job planned on clusters of several sizes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from rich.console import Group
@@ -35,7 +35,8 @@ def sweep(
     """All sizes train the same global batch: unless it is given, the default of the largest."""
     clusters = [cluster.with_nodes(count) for count in sorted(set(nodes))]
     request = read_request(options.get("job"), {key: value for key, value in options.items() if key != "job"})
-    options = options | {"global_batch": settle_job(graph, clusters[-1], request).global_batch}
+    job = settle_job(graph, clusters[-1], request)
+    options = options | {"global_batch": job.global_batch}
     sizes, errors, base = [], [], 0.0
     for each in clusters:
         progress(f"Planning for {wording.counted(each.nodes, 'node')}")
@@ -45,6 +46,8 @@ def sweep(
             errors.append(error)
             sizes.append(Size(each, error=str(error)))
         else:
+            if "global_batch" in job.defaulted:  # the search was given it, but not by the user
+                plan = replace(plan, job=replace(plan.job, defaulted=("global_batch", *plan.job.defaulted)))
             rate = plan.estimate.tokens_per_s / each.devices
             base = base or rate
             sizes.append(Size(each, plan, rate / base))
@@ -82,6 +85,7 @@ def sweep_screen(sizes: Sequence[Size], budget: Budget) -> Group:
         row |= {
             "Layout": str(size.plan.layout).partition(",")[0],
             "Step": wording.seconds(estimate.step_time_s),
+            "Error range": sections.error_range(size.plan, estimate.step_time_s, wording.seconds),
             f"{unit.title()}/s": wording.amount(estimate.tokens_per_s),
             "MFU": wording.share(estimate.mfu),
             "Scaling": f"{size.efficiency:.0%}",
@@ -95,10 +99,23 @@ def sweep_screen(sizes: Sequence[Size], budget: Budget) -> Group:
     rows = [cells(size) for size in sizes]
     header = list(next(row for row, size in zip(rows, sizes) if size.plan))
     notes = [f"Of these, the smallest that fits is {wording.counted(smallest.cluster.nodes, 'node')}."]
-    notes += [f"{wording.counted(size.cluster.nodes, 'node')}: {size.error}" for size in sizes if size.error]
+    notes += [
+        f"{wording.counted(size.cluster.nodes, 'node')}: {size.error}".replace("\n", " ")
+        for size in sizes
+        if size.error
+    ]
+    plans = [size.plan for size in sizes if size.plan]
+    notes += [
+        f"{wording.counted(plan.cluster.nodes, 'node')}: stopped early, so a faster plan may exist."
+        for plan in plans
+        if plan.search and plan.search.status != "optimal"
+    ]
+    # Each plan's last caveat is the basis of its range, which reads best after all the others.
+    caveats = [text for plan in plans for text in plan.estimate.caveats[:-1]]
+    notes += ["", " ".join(dict.fromkeys([*caveats, *(plan.estimate.caveats[-1] for plan in plans)]))]
     return Group(
-        Text(wording.printable(f"{smallest.graph.name} on {smallest.cluster.summary()['device']}, predicted"), "bold"),
-        Text(sections.job_line(smallest)),
+        Text(wording.printable(f"{smallest.graph.name} on {sizes[-1].cluster.summary()['device']}, predicted"), "bold"),
+        *map(Text, filter(None, (sections.job_line(smallest), sections.defaults_line(smallest)))),
         "",
         Table(header, [[row.get(key, "") for key in header] for row in rows]),
         "",

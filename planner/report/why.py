@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from planner.plans.plan import Plan
+from planner.pricing.estimates import Estimate
 from planner.report import wording
 from planner.report.alternatives import Alternative
 from planner.report.placement import ACROSS_NODES, ROLES, reach
 
 _ALTERNATIVES_NAMED = 4
 _NOTICEABLE = 0.005  # as a share of the step
+_MINOR = 0.1  # the other causes of a difference, as a share of the main one
 _TRAFFIC = {"tensor": "tp", "context": "cp", "expert": "ep", "data": "dp", "pipeline": "pp"}
 
 
@@ -16,7 +18,14 @@ def why(plan: Plan, alternatives: Sequence[Alternative]) -> list[str]:
     sentences = [] if plan.estimate.fits else [_shortfall(plan)]
     sentences.append(bottleneck(plan))
     named = sorted(alternatives, key=lambda each: _rank(plan, each))[:_ALTERNATIVES_NAMED]
-    return sentences + [f"{wording.capitalized(each.change)} {_verdict(plan, each)}." for each in named]
+    sentences += [f"{wording.capitalized(each.change)} {_verdict(plan, each)}." for each in named]
+    if plan.search and any(_is_faster(plan, each) and each.plan.estimate.fits for each in named):
+        sentences.append("What is faster and fits lay outside the search, as it does when an option is held.")
+    return sentences
+
+
+def _is_faster(plan: Plan, alternative: Alternative) -> bool:
+    return alternative.plan.estimate.step_time_s < plan.estimate.step_time_s * (1 - _NOTICEABLE)
 
 
 def _rank(plan: Plan, alternative: Alternative) -> tuple[int, float]:
@@ -24,7 +33,7 @@ def _rank(plan: Plan, alternative: Alternative) -> tuple[int, float]:
     ours, theirs = plan.estimate, alternative.plan.estimate
     if not ours.fits:
         return (0, theirs.step_time_s) if theirs.fits else (1, theirs.peak_memory_gib)
-    faster = theirs.step_time_s < ours.step_time_s * (1 - _NOTICEABLE)
+    faster = _is_faster(plan, alternative)
     interests = [faster and theirs.fits, alternative.setting == "tp", faster, alternative.setting in ROLES, True]
     return interests.index(True), theirs.step_time_s
 
@@ -58,9 +67,10 @@ def _verdict(plan: Plan, alternative: Alternative) -> str:
     ratio = theirs.step_time_s / ours.step_time_s
     change, memory = wording.change(theirs.step_time_s, ours.step_time_s), wording.gib(theirs.peak_memory_gib)
     if not ours.fits:
-        return f"fits, in {memory}: {change} a step" if theirs.fits else f"still needs {memory}"
+        return f"fits, in {memory}: {change} a step" if theirs.fits else f"still needs {_need(theirs)}"
     if not theirs.fits:
-        return f"would be faster ({change}), but needs {memory}" if ratio < 1 - _NOTICEABLE else f"needs {memory}"
+        verdict = f"would be faster ({change}), but" if ratio < 1 - _NOTICEABLE else "does not fit: it"
+        return f"{verdict} needs {_need(theirs)}"
     if abs(ratio - 1) < _NOTICEABLE:
         return f"is about as fast, in {memory}"
     if ratio < 1:
@@ -69,7 +79,18 @@ def _verdict(plan: Plan, alternative: Alternative) -> str:
     role = alternative.setting
     crosses = _TRAFFIC.get(cause) == role and reach(alternative.plan, role) == ACROSS_NODES != reach(plan, role)
     added = f"adds {wording.seconds(added_s)} of {wording.CAUSES[cause]}"
+    rest_s = theirs.step_time_s - ours.step_time_s - added_s
+    if abs(rest_s) > _MINOR * added_s:  # left unsaid, the seconds would not agree with the percentage
+        added += f", and {'saves ' * (rest_s < 0)}{wording.seconds(abs(rest_s))} elsewhere"
     return f"{'crosses nodes and ' * crosses}{added}: {change} a step"
+
+
+def _need(estimate: Estimate) -> str:
+    """Of a plan that does not fit. Rounded, a small excess would read as the limit itself."""
+    memory = wording.gib(estimate.peak_memory_gib)
+    if memory != wording.gib(estimate.memory_limit_gib):
+        return memory
+    return f"{wording.gib(estimate.peak_memory_gib - estimate.memory_limit_gib)} more than a device has"
 
 
 def main_difference(plan: Plan, other: Plan) -> tuple[str, float]:

@@ -1,15 +1,20 @@
+import re
 from dataclasses import replace
 from itertools import product
 
 import pytest
 
 from cluster_specs import load_cluster
+from cluster_specs.units import parse_seconds
 from planner import estimate
+from planner.plans.files import SearchRecord
 from planner.report import sections, wording
+from planner.report.alternatives import Alternative
 from planner.report.budget import read_budget
 from planner.report.figures import Report
 from planner.report.particulars import particulars
 from planner.report.placement import device_groups, node_of, reach
+from planner.report.why import why
 
 JOB = {"global_batch": 64, "seq_len": 8192}
 LAYOUT = {"tp": 8, "pp": 2, "zero": 1, "sequence_parallel": True, "recompute": "full"}
@@ -63,6 +68,43 @@ def test_why_names_the_loss_the_memory_and_the_node_boundary():
     slow_network = {"nodes": 2, "devices_per_node": 4, "device": "H100", "inter_node": {"bandwidth": "25 Gb/s"}}
     plan = estimate("llama-3-8b", slow_network, global_batch=512, seq_len=1024, tp=4, zero=1)
     assert any(line.startswith("TP8") and "crosses nodes and adds" in line for line in Report(plan).why)
+
+
+def test_the_seconds_of_a_sentence_add_up_to_its_percentage(report):
+    slower = [each for each in report.alternatives if each.plan.estimate.fits]
+    sentences = [(each, why(report.plan, [each])[1]) for each in slower]
+    assert any("elsewhere" in sentence for _, sentence in sentences)
+    for each, sentence in sentences:
+        if terms := re.findall(r"(saves )?([\d.]+ [mu]?s) ", sentence):
+            seconds = [parse_seconds(text) * (-1 if saves else 1) for saves, text in terms]
+            added_s = each.plan.estimate.step_time_s - report.plan.estimate.step_time_s
+            assert sum(seconds) == pytest.approx(added_s, abs=0.11 * seconds[0])
+
+
+@pytest.mark.parametrize(("spare_mib", "words"), [(10, "with only 10.0 MiB to spare"), (-10, "10.0 MiB over")])
+def test_memory_near_the_limit_is_not_rounded_away(report, spare_mib, words):
+    device = {"preset": "H100", "memory": f"{report.plan.estimate.peak_memory_gib * 1024 + spare_mib} MiB"}
+    tight = replace(report.plan, cluster=load_cluster({"nodes": 4, "devices_per_node": 8, "device": device}))
+    assert sections.memory_line(tight).endswith(words)
+    if spare_mib < 0:
+        assert "10.0 MiB more than a device has" in why(report.plan, [Alternative("zero", "it", tight)])[1]
+
+
+@pytest.mark.parametrize(("gap", "words"), [(0.12, "could save up to 12.0%"), (1, "A much faster plan may exist")])
+def test_a_search_that_stopped_early_says_what_it_may_have_missed(report, gap, words):
+    shown = Report(replace(report.plan, search=SearchRecord("feasible", gap, "time", "some")))
+    assert words in sections.evidence(shown)["Search"]
+    assert "outside the search" in shown.why[-1] and "outside the search" not in report.why[-1]
+
+
+def test_zero_in_groups_is_set_against_zero_over_all_replicas():
+    (found,) = (each for each in Report(llama(tp=2, zero_group=4)).alternatives if each.setting == "zero_group")
+    assert found.plan.estimate == llama(tp=2).estimate
+
+
+def test_stages_of_a_mixed_cluster_name_their_devices():
+    cluster = {"devices_per_node": 2, "node_groups": [{"nodes": 1, "device": name} for name in ("H200", "B200")]}
+    assert particulars(estimate("gpt2", cluster, pp=2))["Devices of a stage"] == "H200, B200"
 
 
 def test_why_says_what_would_make_a_plan_fit():

@@ -2,6 +2,7 @@ import csv
 import html
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -153,7 +154,11 @@ def test_the_page_in_a_browser(large, tmp_path):
         f'{MEASURE} }} document.querySelector("pre").textContent = JSON.stringify(results); }}</script>',
         "utf-8-sig",
     )
-    flags = "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"
+    flags = ["--headless", "--disable-gpu", "--no-first-run", "--dump-dom"]
+    flags += [f"--disable-{name}" for name in ("background-networking", "component-update", "sync", "quic")]
+    flags += ["--no-sandbox"] * (
+        hasattr(os, "geteuid") and os.geteuid() == 0
+    )  # Chromium will not start as root otherwise
     command = [BROWSER, *flags, f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "frame.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     estimate = large.plan.estimate
