@@ -78,6 +78,18 @@ def plain_lines(text: str) -> list[str]:
     return [re.sub(r"(?:\x1b|\^\[)?\[[0-9;]{1,20}m", "", line[:MAX_LINE_LENGTH]) for line in text.split("\n")]
 
 
+def check_writable(path: PathLike) -> None:
+    """Refuse early what `write_atomic` would refuse after long work. It leaves nothing behind."""
+    given = Path(os.path.expanduser(path))
+    if os.path.isdir(given):
+        raise InputError(f"{os.fspath(path) or quoted('')}: cannot be written: it is a folder. Give a file's name.")
+    if os.path.exists(given) and not os.path.isfile(given):
+        return
+    folder = next(parent for parent in Path(os.path.realpath(given)).parents if os.path.exists(parent))
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise InputError(f"{path}: cannot be written: {folder} is not a folder that you may write to.")
+
+
 def write_atomic(path: PathLike, content: str | bytes) -> None:
     """Replace the file in one step, so that a failed write leaves the old one whole."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
@@ -104,7 +116,7 @@ def write_atomic(path: PathLike, content: str | bytes) -> None:
 
 
 def read_json(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]:
-    text = _unfenced(read_text(path, max_bytes))
+    text = unfenced(read_text(path, max_bytes))
     if not text.strip():
         raise InputError(f"{path}: the file is empty.")
     try:
@@ -120,7 +132,7 @@ def read_json(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]
     return data
 
 
-def _unfenced(text: str) -> str:
+def unfenced(text: str) -> str:
     """Without the Markdown fences that get pasted along with an example."""
     return re.sub(r"(?m)^```\w*$", "", text)
 
@@ -131,7 +143,9 @@ def _json_fault(text: str, error: json.JSONDecodeError) -> str:
         return "it allows no comments. Remove this one"
     if before.endswith(",") and rest.startswith(("}", "]")):
         return "it allows no comma before a closing bracket. Remove that comma"
-    return error.msg if rest.strip() else "the file ends too early, as if it was cut off"
+    if not rest.strip() or error.msg.startswith("Unterminated"):
+        return "the file ends too early, as if it was cut off"
+    return error.msg.removesuffix(" at")
 
 
 def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -167,7 +181,7 @@ _TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
     """The file's top-level mapping, with its keys folded. A `Schema` folds the keys of the mappings inside it."""
-    text = _unfenced(read_text(path, MAX_YAML_BYTES)).translate(_TYPOGRAPHY)
+    text = unfenced(read_text(path, MAX_YAML_BYTES)).translate(_TYPOGRAPHY)
     if not re.search(r"(?m)^ *\t", text):
         return _parse_yaml(text.replace("\t", " "), path)
     # YAML forbids tabs as indentation. They are accepted where every usual width that makes sense means the same.
@@ -276,7 +290,7 @@ def _describe(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
         options = [text or number for text, number in re.findall(r"'([^']*)'|(\d+)", problem["ctx"]["expected"])]
         cause = f"{quoted(problem['input'])} is not known.{did_you_mean(str(problem['input']), options)}"
     elif kind in ("model_type", "dict_type"):
-        hint = did_you_mean("", _keys_at(model, location))
+        hint = did_you_mean("", _keys_at(model, location)) if kind == "model_type" else ""
         cause = f"expected a mapping of 'key: value', but found {quoted(problem['input'])}.{hint}"
     else:
         cause = f"{problem['msg']}, but is {quoted(problem['input'])}.".removeprefix("Input ")

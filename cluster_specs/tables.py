@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from cluster_specs.errors import InputError, did_you_mean, quoted, warn
-from cluster_specs.files import PathLike, read_text
+from cluster_specs.files import PathLike, read_text, unfenced
 
 MAX_ROWS = 100_000
 _DELIMITERS = ",;\t|"
@@ -30,7 +30,7 @@ def read_table(path: PathLike, columns: Mapping[str, type], required: Collection
 
     The cells of `int` and `float` columns come with a decimal point, whichever mark the table uses.
     """
-    text = read_text(path)
+    text = unfenced(read_text(path))
     head = "\n".join(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS])
     matches = {
         (delimiter, at): len(set(map(_folded, cells)).intersection(columns))

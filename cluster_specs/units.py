@@ -75,7 +75,7 @@ def parse_count(value: object) -> int:
 
 def parse_number(value: object) -> float:
     """A finite number above zero, or a percentage."""
-    return float(_scaled(value, {"": 1, "%": Decimal("0.01")}, "0.8 or 80%"))
+    return float(_scaled(value, {"": 1, "%": Decimal("0.01")}, "0.8, with no unit"))
 
 
 def parse_bytes(value: object) -> int:
@@ -101,6 +101,11 @@ def parse_bytes_per_s(value: object) -> float:
 def parse_seconds(value: object) -> float:
     """A duration with its unit. Zero is allowed, since a latency may be left out of the account."""
     return float(_scaled(value, _TIME_UNITS, "'5 us' or '1.5 ms'", allow_zero=True))
+
+
+def parse_time_limit(value: object) -> float:
+    """Seconds, unless a unit says otherwise."""
+    return float(_scaled(value, _TIME_UNITS | {"": 1, "m": 60, "min": 60, "h": 3600}, "30, '30 s' or '2 min'"))
 
 
 def parse_flops_per_s(value: object) -> float:
@@ -137,4 +142,5 @@ Number = Annotated[float, BeforeValidator(parse_number, json_schema_input_type=f
 Bytes = Annotated[int, BeforeValidator(parse_bytes, json_schema_input_type=str)]
 BytesPerSecond = Annotated[float, BeforeValidator(parse_bytes_per_s, json_schema_input_type=str)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds, json_schema_input_type=str)]
+TimeLimit = Annotated[float, BeforeValidator(parse_time_limit, json_schema_input_type=float | str)]
 FlopsPerSecond = Annotated[float, BeforeValidator(parse_flops_per_s, json_schema_input_type=str)]

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from cluster_specs import Cluster
 from cluster_specs.errors import InputError, warn
 from cluster_specs.files import PathLike, Schema, check, read_yaml
-from cluster_specs.units import Count, Number
+from cluster_specs.units import Count, TimeLimit, parse_count
 from costmodel.engines import engine_named
 from planner.graph.ir import BATCH, SEQ, Graph
 
@@ -26,10 +26,23 @@ Recompute = Annotated[Literal["none", "selective", "full"], _LowerCase]
 ContextStyle = Annotated[Literal["ring", "all-to-all", "all-gather"], _LowerCase]
 
 
+def _version(value: object) -> int:
+    if (version := parse_count(value)) > 1:
+        raise InputError(f"the job has format version {version}, and this release reads up to 1. Upgrade plan-model.")
+    return version
+
+
+def _no_truth_value(value: object) -> object:
+    """Pydantic would take `true` for stage 1."""
+    if isinstance(value, bool):
+        raise InputError("is a stage, not a switch. Write 0, 1, 2 or 3.")
+    return value
+
+
 class Request(Schema):
     """The keys of a job file, which are also the flags of `plan` and `estimate`. All may be left out."""
 
-    version: Literal[1] = 1
+    version: Annotated[Literal[1], BeforeValidator(_version)] = 1
 
     global_batch: Count | None = None
     seq_len: Count | None = None
@@ -43,7 +56,7 @@ class Request(Schema):
     cp: Count | None = None
     ep: Count | None = None
     etp: Count | None = None
-    zero: Annotated[int, Field(ge=0, le=3)] | None = None
+    zero: Annotated[int, Field(ge=0, le=3), BeforeValidator(_no_truth_value)] | None = None
     zero_group: Count | None = None
     micro_batch: Count | None = None
     virtual_stages: Count | None = None
@@ -57,7 +70,7 @@ class Request(Schema):
     cuts: list[str | list[str]] = Field(default_factory=list)
     passes: dict[str, bool] = Field(default_factory=dict)
 
-    time_limit: Number | None = None
+    time_limit: TimeLimit | None = None
     top: Count | None = None
 
 

@@ -4,22 +4,32 @@ import os
 from collections.abc import Sequence
 
 from cluster_specs.errors import InputError
-from cluster_specs.files import write_atomic
+from cluster_specs.files import check_writable, write_atomic
 from planner.cli.output import answer, working, wrote
 from planner.report.figures import Report
-from planner.report.formats import format_of
+from planner.report.formats import FORMATS, format_of
 from planner.report.terminal import plan_screen
 
 
 def check_files(reports: Sequence[str], *others: str | None) -> None:
-    """Refuse, before any work is done, a report of no known format and a file that is named for two purposes."""
+    """Refuse, before any work is done, a report that cannot be written and a file that is named for two purposes."""
     for path in reports:
         format_of(path)
+        check_writable(path)
     seen = set()
     for path in filter(None, (*others, *reports)):
         if (real := os.path.realpath(os.path.expanduser(path))) in seen:
             raise InputError(f"{path}: this file is named twice, and would be overwritten. Choose another name.")
         seen.add(real)
+
+
+def check_plan_file(path: str | None) -> None:
+    """Refuse a plan's file before the search, whose result would otherwise be lost."""
+    if path is None:
+        return
+    if path.lower().endswith(tuple(FORMATS.keys() - {".json"})):
+        raise InputError(f"{path}: -o saves the plan, which is JSON. Write a report with --report.")
+    check_writable(path)
 
 
 def deliver(report: Report, files: Sequence[str], as_json: bool, in_full: bool = False) -> None:

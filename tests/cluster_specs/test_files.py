@@ -115,6 +115,7 @@ def test_a_write_keeps_links_and_permissions(saved, tmp_path):
         ('{\n// sizes\n"a": 1}', "line 2: .* no comments"),
         ('{"a": [1,\n]}', "comma"),
         ('{"a": 1, ', "cut off"),
+        ('{"a": "one', "cut off"),
     ],
 )
 def test_json_as_people_break_it_names_the_cause(tmp_path, text, message):

@@ -25,6 +25,7 @@ PARSERS = [parse_count, parse_number, parse_bytes, parse_bytes_per_s, parse_seco
         (parse_bytes_per_s, ["1 GiB/s"], 2**30),
         (parse_seconds, ["5 us", "5\u00b5s", "5 \u03bcs", "0.005 ms", "5e-6 s", "5000 NS", "5 usec"], 5e-6),
         (parse_seconds, ["0 us"], 0),
+        (units.parse_time_limit, [90, "90", "90s", "1.5 min", "1.5m", "0.025 h"], 90),
         (units.parse_flops_per_s, ["989 TFLOP/s", "989 tflops", "0.989 PFLOPS"], 989e12),
     ],
 )

@@ -30,11 +30,14 @@ def calibrate(
     from cluster_specs.files import write_atomic
     from costmodel.nccl_calibration import calibrate_network
     from planner.accuracy.calibration import Calibration, calibrate_on_kernels, calibrate_on_runs
+    from planner.cli.reporting import check_files
     from planner.executor.measuring import MeasuringEstimator
     from planner.report.calibration_summary import calibration_figures, calibration_screen
 
     if not (nccl or runs or measure):
         raise InputError("calibrate needs evidence. Give --nccl LOG, --runs RUNS.csv or --measure.")
+    for evidence in (*(nccl or ()), runs):
+        check_files((), evidence, output)
     hardware, steps = load_cluster(cluster), list[Calibration]()
     with working("Calibrating"):
         if nccl:

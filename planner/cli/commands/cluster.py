@@ -51,8 +51,10 @@ def import_topology(
     """
     from cluster_specs.files import write_atomic
     from cluster_specs.importers import import_cluster
+    from planner.cli.reporting import check_files
     from planner.report.cluster_summary import cluster_screen
 
+    check_files((), file, output)
     hardware = import_cluster(file, device, nodes)
     write_atomic(output, hardware.to_yaml())
     wrote(output)

@@ -25,12 +25,13 @@ def estimate(
       plan-model estimate llama-3-70b --cluster 8x8xH100 --tp 4 --pp 4 --zero 1
     """
     import planner
-    from planner.cli.reporting import check_files, deliver
+    from planner.cli.reporting import check_files, check_plan_file, deliver
     from planner.report.budget import read_budget
     from planner.report.figures import Report
 
     budget = read_budget(tokens, price)
     check_files(reports or (), model, cluster, options.get("job"), output)
+    check_plan_file(output)
     with working("Estimating"):
         plan = planner.estimate(model, cluster, **options)
     if output:

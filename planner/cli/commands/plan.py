@@ -29,12 +29,13 @@ def plan(
       plan-model llama-3-70b --cluster 32x8xH100 --tokens 1T --price 2.50 --report plan.html
     """
     import planner
-    from planner.cli.reporting import check_files, deliver
+    from planner.cli.reporting import check_files, check_plan_file, deliver
     from planner.report.budget import read_budget
     from planner.report.figures import Report
 
     budget = read_budget(tokens, price)
     check_files(reports or (), model, cluster, options.get("job"), output)
+    check_plan_file(output)
     with working("Searching") as progress:
         best = planner.plan(model, cluster, progress=progress, **options)
         if output:

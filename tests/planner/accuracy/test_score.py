@@ -32,10 +32,10 @@ def by_id(result):
     return {row["id"]: row for row in result.json["runs"]}
 
 
-def tensor_plan():
+def tensor_plan(**changes):
     """The row `tensor`, as a user would ask for it."""
     graph = build_decoder("llama", llama_like(8, 2048, 5632, 16, 8, 32000, 2048))
-    layout = {"tp": 2, "micro_batch": 2, "zero": 1, "sequence_parallel": True}
+    layout = {"tp": 2, "micro_batch": 2, "zero": 1, "sequence_parallel": True} | changes
     return estimate(graph, "1x8xH100", engine="megatron", global_batch=64, seq_len=2048, **layout)
 
 
@@ -74,6 +74,7 @@ SAVED = {
     "UTF-16 with tabs": TEXT.replace(",", "\t").encode("utf-16"),
     "semicolons and decimal commas": TEXT.replace(",", ";").replace(".", ","),
     "title row": f"Runs of March, by layout\n\n{TEXT}",
+    "pasted with its fence": f"```csv\n{TEXT}```\n",
     "empty rows": TEXT.replace("\n", "\n\n,,,\n"),
     "capitals": TEXT.replace("false", "FALSE").replace("true", "TRUE").replace("step_time_s", "Step time s"),
 }
@@ -124,8 +125,9 @@ def test_an_unknown_framework_is_priced_as_generic(score):
     assert unknown == generic != by_id(score(TEXT))["planned"]
 
 
-def test_the_row_written_for_a_plan_prices_as_the_plan(score):
-    plan = tensor_plan()
+@pytest.mark.parametrize("changes", [{}, {"zero_group": 2}])
+def test_the_row_written_for_a_plan_prices_as_the_plan(score, changes):
+    plan = tensor_plan(**changes)
     (row,) = score(runs_text([run_of(plan, step_time_s=2 * plan.estimate.step_time_s)])).json["runs"]
     assert row["time_error"] == pytest.approx(-0.5)
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,9 +54,21 @@ def test_estimate_gives_the_figures_of_the_python_function(cli):
 
 
 def test_flags_override_a_job_file_however_it_was_saved(cli):
-    Path("job.yaml").write_text('Global-Batch: "1k"\r\nSEQ_LEN:\t16\r\ntp: 4\r\nPrecision: FP32\r\n', "utf-16")
+    Path("job.yaml").write_text(
+        'version: "1"\r\nGlobal-Batch: "1k"\r\nSEQ_LEN:\t16\r\ntp: 4\r\nPrecision: FP32\r\n', "utf-16"
+    )
     figures = cli("estimate TINY --cluster 4xH100 --job job.yaml --tp 2 --json").json
     assert (figures["job"]["global_batch"], figures["job"]["precision"], figures["layout"]["tp"]) == (1024, "fp32", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [("version: 2", "Upgrade plan-model."), ("zero: true", "Write 0, 1, 2 or 3."), ("pins: x", "but found 'x'.")],
+)
+def test_a_bad_job_file(cli, text, ending):
+    Path("job.yaml").write_text(text)
+    result = cli(f"estimate {JOB} --job job.yaml")
+    assert result.status == 2 and result.err.startswith("error: job.yaml: ") and result.err.strip().endswith(ending)
 
 
 def test_every_key_of_a_job_file_that_is_one_value_has_a_flag():
@@ -83,6 +96,11 @@ def test_an_estimate_that_does_not_fit_says_so_and_a_plan_exits_3(cli):
         (f"estimate {JOB} --price free", "--price:"),
         (f"estimate {JOB} --report plan.pdf -o plan.json", "Use one of .html"),
         (f"estimate {JOB} --report plan.json -o ./plan.json", "named twice"),
+        (f"{JOB} -o plan.html", "Write a report with --report"),
+        (f"{JOB} -o .", "it is a folder"),
+        (f"{JOB} -o plan.json --report {os.devnull}/plan.md", "not a folder that you may write to"),
+        ("calibrate --cluster 8xH100 --runs runs.csv -o runs.csv", "named twice"),
+        ("cluster import topo.txt -o topo.txt", "named twice"),
         (f"{JOB} --pin weight", "NAME=LAYOUT"),
         (f"sweep {JOB} --nodes 1,two", "--nodes:"),
         ("validate TINY", "not a plan file"),
@@ -156,7 +174,14 @@ def test_compare_accounts_for_the_whole_difference(cli):
     assert difference["step_time_s"] == pytest.approx(expected) == sum(difference["time_by_cause_s"].values())
     screen = cli("compare a b --tokens 1B --price 2").words
     assert "tensor traffic 0 " in screen and "Cost" in screen and f" {'ab'[expected < 0]} is " in screen
-    assert "equally fast" in cli("compare a a").out
+    assert "equally fast" in cli("compare a a").out and "Error range" in screen
+
+
+def test_compare_does_not_rank_different_models(cli):
+    cli(f"estimate {JOB} --zero 2 --zero-group 2 --json -o a")
+    cli("estimate gpt2 --cluster 1xH100 --global-batch 1 --json -o b")
+    screen = cli("compare a b").words
+    assert "different models" in screen and screen.count("in groups of 2") == 1
 
 
 def test_sweep_finds_the_smallest_cluster_that_fits(cli):
@@ -165,7 +190,9 @@ def test_sweep_finds_the_smallest_cluster_that_fits(cli):
     one, four, eight = figures["sizes"]
     assert (one["fits"], figures["smallest_nodes"], four["scaling_efficiency"]) == (False, 4, 1)
     assert eight["scaling_efficiency"] == pytest.approx(four["training"]["cost"] / eight["training"]["cost"])
-    assert "the smallest that fits is 4 nodes" in cli(line, "--nodes", "1,4").out
+    screen = cli(line, "--nodes", "1,4").words
+    assert "the smallest that fits is 4 nodes" in screen and "\\n" not in screen
+    assert all(text in screen for text in ("Error range", "defaults: precision", *four["estimate"]["caveats"]))
     assert cli(line, "--nodes", "1").status == 3
 
 
@@ -179,6 +206,23 @@ def _python(code, **environment):
     run = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
     assert not run.stderr
     return run.stdout
+
+
+def test_a_closed_pipe_changes_neither_the_files_nor_the_status(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    line = [sys.executable, "-m", "planner", "estimate", "gpt2", "--cluster", "1xH100"]
+    files = ["-o", tmp_path / "plan.json", "--report", tmp_path / "ops.csv"]
+    with open(writer, "w") as pipe:
+        assert subprocess.run([*line, *files], stdout=pipe, stderr=pipe).returncode == 0
+    assert sorted(os.listdir(tmp_path)) == ["ops.csv", "plan.json"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_behind_standard_output(cli):
+    with open("/dev/full", "w") as full, redirect_stdout(full):
+        result = cli("cluster list")
+    assert result.status == 2 and "standard output cannot be written: No space" in result.err
 
 
 def test_help_and_version_import_nothing_heavy():
