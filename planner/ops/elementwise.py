@@ -33,6 +33,18 @@ def _normal_cdf(x: Array) -> Any:
     return 0.5 * (1 + _erf(x / math.sqrt(2)))
 
 
+# Models take the log of zero and cast it in a branch that `where` then drops, as T5 does for its position buckets.
+@np.errstate(divide="ignore")
+def _log(x: Array) -> Any:
+    return np.log(x)
+
+
+@np.errstate(invalid="ignore")
+def _cast(site: Site, x: Array) -> Array:
+    """Arithmetic is float64 throughout, so a cast between floats changes only the dtype that is declared and priced."""
+    return x.astype(site.attrs["to"] if site.attrs["to"] in ("int64", "bool") else "float64")
+
+
 # op: (function, its slope, whether the slope is written in terms of the "x" or of the result "y")
 _UNARY: dict[str, tuple[Callable[[Array], Any], Callable[[Array], Any], str]] = {
     "abs": (np.abs, np.sign, "x"),
@@ -41,7 +53,7 @@ _UNARY: dict[str, tuple[Callable[[Array], Any], Callable[[Array], Any], str]] = 
     "exp": (np.exp, lambda y: y, "y"),
     "gelu": (lambda x: x * _normal_cdf(x), lambda x: _normal_cdf(x) + x * np.exp(-x * x / 2) / math.tau**0.5, "x"),
     "gelu_tanh": (lambda x: 0.5 * x * (1 + _gelu_inner(x)), _gelu_tanh_slope, "x"),
-    "log": (np.log, lambda x: 1 / x, "x"),
+    "log": (_log, lambda x: 1 / x, "x"),
     "reciprocal": (lambda x: 1 / x, lambda y: -y * y, "y"),
     "relu": (lambda x: np.maximum(x, 0), lambda y: y > 0, "y"),
     "rsqrt": (lambda x: x**-0.5, lambda y: -0.5 * y**3, "y"),
@@ -144,10 +156,9 @@ _define_with_number(
     "power", np.power, Gradient((0,), lambda site, dy, x: dy * site.attr("by") * x ** (site.attr("by") - 1), (0,))
 )
 
-# Arithmetic is float64 throughout, so a cast between floats changes only the dtype that is declared and priced.
 define(
     "cast",
-    lambda site, x: x.astype(site.attrs["to"] if site.attrs["to"] in ("int64", "bool") else "float64"),
+    _cast,
     [Gradient((0,), lambda site, dy: dy.copy())],
     dtype=lambda dtypes, attrs: attrs["to"],
     prepare=_requires("to", lambda to: to in (FLOAT, "fp32", "int64", "bool"), "float, fp32, int64 or bool"),

@@ -41,6 +41,7 @@ def built(architecture, attention="sdpa", **settings):
         ),
     ],
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_folder_trains_as_in_transformers(architecture, settings, inputs, tmp_path):
     module, batch = built(architecture, **settings), inputs()
     module.save_pretrained(tmp_path)
