@@ -39,10 +39,16 @@ def _of_torch(module: str, name: str) -> Callable[[Any], bool]:
     return lambda source: isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
+def _is_weights(text: str) -> bool:
+    return text.lower().endswith(_WEIGHT_FILES) and os.path.isfile(text)
+
+
 def _is_hub_id(text: str) -> bool:
     """`owner/name`, unless it looks more like a mistyped path."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not os.path.isdir(Path(text).parent)
 
+
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 
 # The first that matches is taken.
 SOURCES = {
@@ -62,7 +68,7 @@ SOURCES = {
     "transformers": Source(lambda source: False, "", (), "pytorch.pretrained:checkpoint_weights"),
     "preset": Source(_text(preset_named), "huggingface.loading:from_preset", ("loss",)),
     "file": Source(
-        _text(lambda text: text.lower().endswith(".json") or os.path.exists(text)),
+        _text(lambda text: text.lower().endswith(".json") or (os.path.exists(text) and not _is_weights(text))),
         "huggingface.loading:from_file",
         ("loss",),
     ),
@@ -104,6 +110,11 @@ def _function(path: str) -> Any:
 def _not_a_model(source: Any) -> str:
     if not isinstance(source, str):
         return f"a model is a preset's name, a path, a config or a PyTorch module, not {type(source).__name__}."
+    if _is_weights(source):
+        return (
+            f"{source}: a file of weights does not say what the model computes. Give its config.json or their folder, "
+            "file.py:function, a .pt2 file from torch.export.save, or an .onnx file."
+        )
     if os.sep in source:
         return f"{source}: no such file or folder. Check the path."
     return f"{quoted(source)} is neither a preset nor a file.{did_you_mean(source, presets())}"

@@ -90,6 +90,13 @@ def test_a_bad_source_gets_a_clear_error(source, message):
         load_model(source)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pt", "Model.GGUF"])
+def test_a_file_of_weights_is_not_read_as_a_config(name, tmp_path):
+    (tmp_path / name).write_bytes(bytes(range(256)))
+    with pytest.raises(InputError, match="a file of weights does not say what the model computes"):
+        load_model(tmp_path / name)
+
+
 def test_options_that_a_source_does_not_take_are_refused():
     with pytest.raises(InputError, match="takes no example_inputs"):
         load_model("gpt2", example_inputs=(1,))
