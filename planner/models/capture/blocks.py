@@ -26,7 +26,7 @@ def divide(flow: Flow, folds: Sequence[Fold]) -> Iterator[Single | Fold]:
     for fold in (*folds, None):
         stop = fold.start if fold else len(flow.main)
         parts = list(pairwise(_cuts(flow, position, stop)))
-        edges = [transformer and _is_edge(flow, a, b, bool(folds)) for a, b in parts]
+        edges = [transformer and _is_edge(flow, a, b, folds) for a, b in parts]
         if all(edges) and sum(map(flow.is_heavy, flow.main[position:stop])) <= _HEAVY_STEPS_OF_AN_EDGE:
             parts = [(position, stop)]
         groups = [flow.steps(a, b) for a, b in parts]
@@ -43,13 +43,24 @@ def divide(flow: Flow, folds: Sequence[Fold]) -> Iterator[Single | Fold]:
             position = fold.stop
 
 
-def _is_edge(flow: Flow, start: int, stop: int, among_folds: bool) -> bool:
+def _is_edge(flow: Flow, start: int, stop: int, folds: Sequence[Fold]) -> bool:
     """Whether this part of a transformer is an embedding or a head."""
     attention = [at for at, step in enumerate(flow.main) if step.op == "attention"]
     if any(start <= at < stop for at in attention):
         return False
-    lookups_only = all(step.op == "embedding" for step in flow.main[start:stop] if flow.is_heavy(step))
-    return lookups_only or stop <= attention[0] or stop == len(flow.main) or (among_folds and start > attention[-1])
+    if not _products(flow, start, stop) or stop == len(flow.main):
+        return True
+    # A deep network before or after the transformer, such as a convolutional backbone, is made of layers too.
+    if stop <= attention[0]:
+        first = next((fold.start for fold in folds if fold.start <= attention[0] < fold.stop), attention[0])
+        return _products(flow, 0, first) <= _MOST_HEAVY_STEPS
+    last = next((fold.stop for fold in folds if fold.start <= attention[-1] < fold.stop), attention[-1])
+    return bool(folds) and start > attention[-1] and _products(flow, last, len(flow.main)) <= _MOST_HEAVY_STEPS
+
+
+def _products(flow: Flow, start: int, stop: int) -> int:
+    """The number of heavy steps that are no lookups."""
+    return sum(flow.is_heavy(step) and step.op != "embedding" for step in flow.main[start:stop])
 
 
 def _cuts(flow: Flow, start: int, stop: int) -> list[int]:

@@ -117,6 +117,22 @@ def test_layers_are_folded_and_their_ops_recognised():
     assert (model.loss_name, model.constants) == ("cross_entropy", {})
 
 
+@pytest.mark.parametrize(("depth", "role"), [(2, "edge"), (7, "layer")])
+def test_a_deep_network_around_a_transformer_has_layers_for_stages_and_recompute(depth, role):
+    def stack():
+        return nn.Sequential(*(nn.Linear(8 + i, 8 + (i + 1) % depth) for i in range(depth)))
+
+    def attend(m, x):
+        heads = m.layer(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        return x + nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+
+    body = nn.Sequential(*(Formula(attend, layer=nn.Linear(8, 8)) for _ in range(2)))
+    model = load_model(nn.Sequential(stack(), body, stack()), example_inputs=torch.randn(2, 3, 8))
+    roles = [block.role for block, _ in model.blocks]
+    assert (roles[0], roles[-3]) == (role, "layer")
+    assert roles.count("layer") == (1 if role == "edge" else 2 * depth)
+
+
 def test_another_length_runs_the_model_again():
     module = jittered(Formula(lambda m, x: m.words(x).sum(1) / x.shape[1], words=nn.Embedding(9, 4)))
     result = estimate(load_model(module, example_inputs=ids(9, 2, 3)), "1x2xH100", seq_len=7)
