@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
+from cluster_specs.errors import InputError
 from planner.graph.ir import BATCH, SEQ, Array, Graph, Node, Sizes, Tensor
 from planner.ops import OPS
 from planner.ops.site import Geometry, Site
@@ -95,6 +96,13 @@ def looked_up(graph: Graph, tensor: Tensor, ids: Array, sizes: Sizes) -> Iterato
             parts = op.kernel(site, ids)
             for output, part in zip(node.outputs, parts if isinstance(parts, tuple) else [parts]):
                 yield from looked_up(graph, output, part, sizes)
+
+
+def check_ids(graph: Graph, tensor: Tensor, given: Array, sizes: Sizes, name: str) -> None:
+    for ids, limit in looked_up(graph, tensor, given, sizes):
+        if not 0 <= ids.min() <= ids.max() < limit:
+            stray = ids.min() if ids.min() < 0 else ids.max()
+            raise InputError(f"{name} holds the id {stray}, but ids must be from 0 to {limit - 1}.")
 
 
 def unsupported_ops(graph: Graph) -> list[str]:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from math import prod
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.tensor import DTensor
 
 from cluster_specs.errors import InputError, did_you_mean
+from planner.graph.analysis import check_ids
 from planner.graph.ir import Tensor
 from planner.plans.plan import Plan
 from planner.runtime import checkpoints
@@ -187,11 +187,8 @@ class ParallelModule(nn.Module):
         if x.is_floating_point() != tensor.is_float:
             kind = "floats" if tensor.is_float else "integers"
             raise InputError(f"{tensor.name} has the dtype {x.dtype}, but must hold {kind}.")
-        for dim in self._graph.ranges.get(tensor.name, ()):
-            limit, (least, most) = prod(self._sizes[factor] for factor in dim), map(int, x.aminmax())
-            if least < 0 or most >= limit:
-                stray = least if least < 0 else most
-                raise InputError(f"{tensor.name} holds the id {stray}, but ids must be from 0 to {limit - 1}.")
+        if tensor.name in self._graph.ranges:
+            check_ids(self._graph, tensor, x.cpu().numpy(), self._sizes, tensor.name)
         return x
 
 

@@ -76,12 +76,14 @@ class Stage:
         return self._loss, gradients
 
     def _feed(self, data: Mapping[Tensor, torch.Tensor], micro_batch: int) -> None:
-        samples = self.program.geometry.sizes[BATCH]
-        self.interpreter.moment.first_sample = first = micro_batch * samples
-        self.interpreter.feed = self._constants | {
-            tensor: x[tuple(slice(first, first + samples) if dim == (BATCH,) else slice(None) for dim in tensor.dims)]
-            for tensor, x in data.items()
-        }
+        sizes, feed = self.program.geometry.sizes, dict(self._constants)
+        self.interpreter.moment.first_sample = first = micro_batch * sizes[BATCH]
+        own = slice(first, first + sizes[BATCH])
+        for tensor, x in data.items():
+            # The batch may share a dimension, as in the labels of logits that were flattened.
+            factored = x.reshape([-1 if factor == BATCH else sizes[factor] for factor in tensor.factors])
+            feed[tensor] = factored[tuple(own if factor == BATCH else slice(None) for factor in tensor.factors)]
+        self.interpreter.feed = feed
 
     def _run_action(self, action: Action) -> None:
         chunk, key = self.program.chunks[action.chunk], action[1:]

@@ -37,6 +37,7 @@ def loose_experts():
 NAMED = {
     "one device": (gpt, 1, {"recompute": "full"}),
     "data": (llama, 2, {"global_batch": 4, "optimizer": "sgd"}),
+    "flattened batch": (random_plans.frozen, 2, {"global_batch": 4, "micro_batch": 1, "seq_len": None}),
     "zero 1": (gpt, 2, {"zero": 1, "global_batch": 4}),
     "zero 2": (llama, 2, {"zero": 2, "global_batch": 4, "precision": "fp32"}),
     "zero 3, recomputed": (llama, 2, {"zero": 3, "recompute": "full"}),

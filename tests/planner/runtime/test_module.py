@@ -100,6 +100,15 @@ class Gated(nn.Module):
         return self.last(gate.sigmoid() * value.cumprod(1))  # cumprod has no rule
 
 
+class Tables(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.large, self.small = nn.Embedding(9, 4), nn.Embedding(3, 4)
+
+    def forward(self, ids):
+        return self.large(ids[:, 0]) * self.small(ids[:, 1])
+
+
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
@@ -111,14 +120,18 @@ def two_ranks(tmp_path_factory):
     gated, x, y, ids = Gated(), torch.randn(4, 2, 6), torch.randn(4, 4), torch.randint(11, (4, 8))
     with pytest.warns(UserWarning, match="cumprod"):
         searched = plan(load_model(gated, example_inputs=(x,), loss="mse"), "1x2xH100", tp=2, precision="fp32")
+    tables, columns = Tables(), torch.tensor([[8, 2], [5, 0], [0, 1], [3, 2]])
+    of_tables = estimate(load_model(tables, example_inputs=(columns,)), "1x2xH100", precision="fp32")
     found = launch(
         2,
         user_ranks.several,
         (user_ranks.with_dropout, paths, weights_of(module), ([ids], ids)),
         (user_ranks.imported, saved(searched, folder / "gated.json"), weights_of(gated), ([x], y)),
         (user_ranks.misuse, paths[0], weights_of(module)),
+        (user_ranks.imported, saved(of_tables, folder / "tables.json"), weights_of(tables), ([columns], y)),
     )
-    return [dict(zip(("dropout", "imported", "misuse"), rank)) for rank in found], (gated, x, y)
+    ranks = [dict(zip(("dropout", "imported", "misuse", "tables"), rank)) for rank in found]
+    return ranks, (gated, x, y), functional.mse_loss(tables(columns), y).item()
 
 
 def test_dropout_is_new_at_each_step_but_the_same_on_copies_and_when_recomputed(two_ranks):
@@ -133,6 +146,11 @@ def test_a_searched_plan_of_an_imported_module(two_ranks):
     (loss := functional.mse_loss(module(x), y)).backward()
     assert losses == pytest.approx([loss.item()] * 2, rel=1e-5)
     torch.testing.assert_close(gradients, {name: 2 * w.grad for name, w in list(module.named_parameters())[1:]})
+
+
+def test_each_column_of_ids_may_fill_its_own_table(two_ranks):
+    losses, _ = two_ranks[0][0]["tables"]
+    assert losses[0] == pytest.approx(two_ranks[2], rel=1e-5)
 
 
 def test_bad_batches_and_ranks_that_disagree_are_refused_on_every_rank(two_ranks):
