@@ -4,6 +4,7 @@ import gc
 import sys
 
 _OBJECTS_BETWEEN_COLLECTIONS = 2_000_000
+_INTERRUPTED = 130
 _TRAINING = ("run", "validate")  # their garbage may hold large arrays
 
 
@@ -11,9 +12,12 @@ def run() -> int:
     """A command keeps nearly all that it makes, so looking for garbage among it, also at exit, is wasted time."""
     if not set(_TRAINING).intersection(sys.argv[1:2]):
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    from planner.cli import main
+    try:
+        from planner.cli import main
 
-    status = main()
+        status = main()
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
     gc.freeze()
     return status
 

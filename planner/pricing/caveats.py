@@ -20,7 +20,7 @@ class Spread(NamedTuple):
 
 
 CHECKED = Spread(0.91, 1.10, "published runs, each predicted with its model left out of the fit")
-UNCHECKED = Spread(0.63, 1.46, "published runs that are unlike those fitted, and only partly described")
+UNCHECKED = Spread(0.63, 1.46, "published runs that also lie outside what was fitted")
 
 
 def trust_in(plan: Decisions, step_time_s: float) -> tuple[tuple[float, float], tuple[str, ...]]:

@@ -118,7 +118,7 @@ class Catalogue:
     def lagging_nbytes(self, frame: Frame) -> Array:
         family = stand_in(self.space, frame.family)
         share = 1.0 if family == frame.family else least_share(frame.family)
-        return share * frame.micro_batch / self.samples(family, self.large) * self._lagging_nbytes(family)
+        return np.asarray(share * frame.micro_batch / self.samples(family, self.large) * self._lagging_nbytes(family))
 
     @cached_method
     def _lagging_nbytes(self, family: Family) -> Array:

@@ -23,7 +23,6 @@ from planner.search.space import Family, Frame, Space
 
 DEFAULT_TOP = 5
 _SOLVES, _SOLVES_A_FRAME = 10, 3
-_EARLY_TRIES = 5
 _RUNNER_UP_STEPS = 400  # of the explorer, for each runner-up that is wanted
 _NEAR = 1.1
 _WORTH_THE_TROUBLE = 0.001  # a plan that no flags describe must gain this much on the best standard layout
@@ -49,6 +48,7 @@ class Search:
 
     def run(self) -> Plan | None:
         try:
+            self.first_fit()  # something to return if the search is stopped
             self._price_layouts(self._best_s)
             self._solve()
             self._reorder()
@@ -61,7 +61,8 @@ class Search:
 
     def first_fit(self) -> bool:
         """Whether any standard layout fits."""
-        self._price_layouts(lambda: 0.0 if self.standard else inf)
+        with self.layouts.in_a_hurry():
+            self._price_layouts(lambda: 0.0 if self.standard else inf)
         return bool(self.standard)
 
     def _best_s(self) -> float:
@@ -73,15 +74,10 @@ class Search:
         return self.stopped
 
     def _leads(self, explorer: Explorer, below_s: Callable[[], float]) -> Iterator[Lead]:
-        early: set[Lead] = set()
         for lead in explorer.leads(lambda: 0.0 if self._out_of_time() else below_s()):
             if self.progress:
                 best = f", best {self._best_s():.3g} s a step" if self._best_s() < inf else ""
                 self.progress(f"{self.priced} layouts priced, {self.solved.total()} solved{best}")
-            # An early plan, however poor, is something to return if the search is stopped.
-            unsure = explorer is self.layouts and not self.standard and len(early) < _EARLY_TRIES
-            if not lead and unsure and explorer.latest and explorer.latest not in early:
-                early.add(lead := explorer.latest)
             if lead:
                 yield lead
 

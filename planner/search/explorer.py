@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from math import inf
@@ -15,6 +16,7 @@ from planner.search.catalogue import Catalogue, rounded_up
 from planner.search.space import Family, Frame, Pipeline, Storage
 
 _SAFETY = 0.998  # for what the profiles round
+_HASTE = 0.93  # while in a hurry, each closer look at a choice makes its bound count as this much lower
 
 
 class Lead(NamedTuple):
@@ -22,10 +24,18 @@ class Lead(NamedTuple):
     outlook: Outlook
 
 
+class _Entry(NamedTuple):
+    priority: float
+    tie: int
+    bound_s: float
+    looks: int
+    content: Lead | Callable[[], None]
+
+
 class Explorer:
     """Yields leads, best first. With `relaxed` they are promises for the solvers, and otherwise standard layouts.
 
-    `closest` has by how much each frame missed the memory limit, and `latest` is the lead that was found last.
+    `closest` has by how much each frame missed the memory limit.
     """
 
     def __init__(self, profiles: Catalogue, families: Iterable[Family], relaxed: bool = False) -> None:
@@ -37,27 +47,41 @@ class Explorer:
         )
         self.closest: dict[Frame, float] = {}
         self._busy_s: dict[tuple[object, ...], dict[tuple[int, int], float]] = {}
-        self.latest: Lead | None = None
+        self._haste, self._looks = 1.0, 0
         self._exact: dict[tuple[Frame, Storage, bool], Reckoning | None] = {}
         self._checked_s: dict[tuple[Frame, Pipeline, Storage], float] = {}
         self._ties = count()
-        self._heap: list[tuple[float, int, Lead | Callable[[], None]]] = []
+        self._heap: list[_Entry] = []
         for family in sorted(families, key=lambda f: (f.recompute != "none", f.tp * f.cp)):
             self._push(0.0, partial(self._open_family, family, 0.0))
 
     @property
     def bound_s(self) -> float:
-        """Of everything not yet yielded."""
-        return self._heap[0][0] if self._heap else inf
+        """Of everything not yet yielded, except in a hurry."""
+        return self._heap[0].bound_s if self._heap else inf
+
+    @contextmanager
+    def in_a_hurry(self) -> Iterator[None]:
+        """Leads come sooner, and are good rather than best."""
+        self._reorder(_HASTE)
+        try:
+            yield
+        finally:
+            self._reorder(1.0)
 
     def leads(self, below_s: Callable[[], float]) -> Iterator[Lead | None]:
         """None is yielded between leads, so that the caller can watch the clock."""
         while self.bound_s < below_s():
-            entry = heapq.heappop(self._heap)[2]
-            yield entry if isinstance(entry, Lead) else entry()
+            *_, self._looks, content = heapq.heappop(self._heap)
+            yield content if isinstance(content, Lead) else content()
 
-    def _push(self, bound_s: float, entry: Lead | Callable[[], None]) -> None:
-        heapq.heappush(self._heap, (bound_s, next(self._ties), entry))
+    def _reorder(self, haste: float) -> None:
+        self._haste = haste
+        self._heap = sorted(entry._replace(priority=entry.bound_s * haste**entry.looks) for entry in self._heap)
+
+    def _push(self, bound_s: float, content: Lead | Callable[[], None], closer: bool = True) -> None:
+        looks = self._looks + closer
+        heapq.heappush(self._heap, _Entry(bound_s * self._haste**looks, next(self._ties), bound_s, looks, content))
 
     def _inherited_s(self, family: Family) -> float:
         """Splitting a layer further, or recomputing it, never takes less device time."""
@@ -75,7 +99,7 @@ class Explorer:
 
     def _open_family(self, dense: Family, known_s: float) -> None:
         if (inherited_s := self._inherited_s(dense)) > known_s:
-            self._push(inherited_s, partial(self._open_family, dense, inherited_s))
+            self._push(inherited_s, partial(self._open_family, dense, inherited_s), closer=False)
             return
         profiles, bounds_s = self.profiles, []
         samples_a_device = self.space.job.global_batch * dense.tp * dense.cp / self.space.cluster.devices
@@ -109,8 +133,9 @@ class Explorer:
                 full.add(frame.pp)
 
     def _open_frame(self, frame: Frame) -> None:
-        # A survey from parts is only a step towards the family's own, so similar micro-batches share one.
-        size = rounded_up(frame.micro_batch) if self.profiles.is_assembled(frame.family) else frame.micro_batch
+        # Where a closer survey will follow, similar micro-batches share this one.
+        shared = self.profiles.is_assembled(frame.family) or frame.family.sharding == "searched"
+        size = rounded_up(frame.micro_batch) if shared else frame.micro_batch
         if reckoning := self._reckon(frame, size):
             self._push(_SAFETY * reckoning.least_s(), partial(self._list_pipelines, reckoning))
 
@@ -135,8 +160,7 @@ class Explorer:
 
     def _push_leads(self, frame: Frame, outlooks: Iterable[Outlook]) -> None:
         for outlook in outlooks:
-            self.latest = Lead(frame, outlook)
-            self._push(_SAFETY * outlook.time_s, partial(self._check, self.latest))
+            self._push(_SAFETY * outlook.time_s, partial(self._check, Lead(frame, outlook)))
 
     def _check(self, lead: Lead) -> None:
         """Bound it again, now from the blocks' real programs, which all its schedules share."""

@@ -12,7 +12,7 @@ from planner.plans.plan import Plan
 from planner.plans.standard import standard_plan
 from planner.search.space import Frame, Space, divisors
 
-_CLOSE_FRAMES = 12
+_CLOSE_FRAMES = 6
 _MOST_DOUBLINGS = 10
 _FLAGS = (
     "zero",
@@ -74,7 +74,12 @@ def explain_shortfall(space: Space, closest: Mapping[Frame, float], fits: Callab
 
 
 def _leanest_plans(space: Space, closest: Mapping[Frame, float]) -> Iterator[Plan]:
-    for frame in sorted((frame for frame in closest if closest[frame] < inf), key=closest.__getitem__)[:_CLOSE_FRAMES]:
+    """Some kinds of frame have looser bounds than others, so the closest of each kind are tried."""
+    tried = Counter[tuple[str, bool]]()
+    for frame in sorted((frame for frame in closest if closest[frame] < inf), key=closest.__getitem__):
+        tried[kind := (frame.family.sharding, space.micro_batches(frame) > 1)] += 1
+        if tried[kind] > _CLOSE_FRAMES:
+            continue
         frame = frame._replace(family=frame.family._replace(recompute=space.recompute_modes[-1]))
         pipeline = min(
             space.pipelines(frame.pp, space.micro_batches(frame)), key=lambda pipeline: pipeline.schedule != "1f1b"

@@ -192,8 +192,7 @@ class Space:
                 with suppress(InputError):
                     if not storage_fault(self.graph, self.job, self.mesh(family, dp, pp, group), zero):
                         found.append(Storage(zero, group))
-        # On one replica the stages shard nothing, but ZeRO 3 still keeps no copy of the weights in 16 bits.
-        return [storage for storage in found if replicas > 1 or storage == found[0] or storage.zero == 3]
+        return found if replicas > 1 else found[:1]
 
     def request(self, frame: Frame, pipeline: Pipeline, storage: Storage) -> Request:
         """What `estimate` would be given for this standard layout."""

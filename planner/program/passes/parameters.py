@@ -42,6 +42,8 @@ def gradient_merge(program: BlockProgram, settings: Settings) -> BlockProgram:
 
 def zero(program: BlockProgram, settings: Settings) -> BlockProgram:
     """Stage 1 cuts what the optimizer keeps, stage 2 the gradient too, and stage 3 keeps no whole weight."""
+    if not program.mesh.axes("zero"):
+        return program
     stages = {use.tensor: use.zero for use in settings.shared}
 
     def change(flow: Flow) -> Flow:
