@@ -26,7 +26,12 @@ def run_kernel(site: Site, dtypes: Dtypes, *inputs: torch.Tensor) -> tuple[torch
     if declared[0].is_floating_point:
         selects = OPS[node.op].lookup or node.op in ("where", "opaque")
         inputs = tuple(x if selects and not x.is_floating_point() else x.to(declared[0]) for x in inputs)
-    results = KERNELS[node.op](site, *inputs)
+    try:
+        results = KERNELS[node.op](site, *inputs)
+    except NotImplementedError:  # PyTorch has no bf16 kernel for some ops, such as linear algebra and 3-D pooling
+        if all(x.dtype != torch.bfloat16 for x in inputs):
+            raise
+        results = KERNELS[node.op](site, *(x.float() if x.dtype == torch.bfloat16 else x for x in inputs))
     return tuple(y.to(dtype) for y, dtype in zip(results if isinstance(results, tuple) else [results], declared))
 
 

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+from planner import load_model
 from planner.executor.shards import devices_of, scatter
 from planner.ops import OPS, custom
 from planner.ops.site import Geometry, Moment, Site
 from planner.runtime.kernels import KERNELS, attention, run_kernel
 from planner.runtime.tapes import Tape
 from spmd_rules import Mesh
+from tests.planner.models.pytorch.oracle import Formula
 from tests.planner.ops.cases import CASES
 from tests.planner.ops.test_every_op import each, incoming_gradients, node_of, several
 from tests.planner.random_plans import allows
@@ -83,6 +85,23 @@ def test_attention_by_blocks_of_queries(case, flash, monkeypatch):
     node, sizes = node_of(case)
     site = Site(node, (), Geometry(sizes, Mesh(())), {}, Moment(dropout=False))
     check_on_rank(site, case.inputs, incoming_gradients(node, sizes))
+
+
+@pytest.mark.filterwarnings("ignore:.*no sharding rule")
+@pytest.mark.parametrize(
+    ("op", "function"),
+    [("avg_pool", partial(torch.nn.functional.avg_pool3d, kernel_size=2)), ("opaque", torch.inverse)],
+)
+def test_an_op_without_a_bf16_kernel_computes_in_fp32(op, function):
+    x = (torch.randn(2, 2, 2, 4, 4) + 4 * torch.eye(4)).bfloat16()
+    graph = load_model(Formula(lambda m, x: function(x * m.gain), gain=(1,)), example_inputs=x.float())
+    (node,) = (node for node in graph.nodes if node.op == op)
+    site, tape = Site(node, (), Geometry(graph.sizes, Mesh(()), "bf16"), {}, Moment(dropout=False)), Tape()
+    y, *_ = tape.record(partial(run_kernel, site, {"bf16": torch.bfloat16}), [x], wanted={0}, kept={0})
+    expected = function(wide := x.float().requires_grad_())
+    expected.sum().backward()
+    torch.testing.assert_close(y, expected.bfloat16())
+    torch.testing.assert_close(tape.gradients([0], [torch.ones_like(y)], {0: x})[0], wide.grad.bfloat16())
 
 
 def test_the_gpus_flash_kernels_accept_our_arguments():
