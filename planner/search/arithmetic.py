@@ -11,7 +11,8 @@ from costmodel.timeline import Pricer, Work
 from planner.graph.ir import INDEX, Array
 from planner.program.passes import enabled_passes
 from planner.search.caching import cached_method
-from planner.search.profiles import HIDDEN_BEHIND, Stored, Weights, best_firsts, repeats_of, repeats_traffic
+from planner.search.profiler import best_firsts, repeats_of
+from planner.search.profiles import HIDDEN_BEHIND, Stored, Weights, repeats_traffic
 from planner.search.space import Frame, Space, Storage
 
 

@@ -11,17 +11,8 @@ from planner.search.arithmetic import Arithmetic
 from planner.search.caching import cached_method
 from planner.search.expert_parts import experts_alone, least_share, put_together, stand_in
 from planner.search.op_choices import Terms
-from planner.search.profiles import (
-    ADDING,
-    BACKWARD,
-    DEVICE,
-    LAUNCHING,
-    Profile,
-    Profiler,
-    Stored,
-    Survey,
-    sketch,
-)
+from planner.search.profiler import Profiler, sketch
+from planner.search.profiles import ADDING, BACKWARD, DEVICE, LAUNCHING, Profile, Stored, Survey
 from planner.search.space import Family, Frame, Pipeline, Space, Storage
 from planner.sharding.sharding import Sharding
 from spmd_rules import Mesh

@@ -12,7 +12,7 @@ from planner.search.catalogue import Catalogue
 from planner.search.explorer import Lead
 from planner.search.flight import in_flight
 from planner.search.op_choices import Terms
-from planner.search.profiles import sketch
+from planner.search.profiler import sketch
 from planner.search.stager import Option, Stager
 from planner.sharding.meshes import DEFAULT_ORDER
 from planner.sharding.sharding import Sharding

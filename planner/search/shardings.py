@@ -10,7 +10,7 @@ from planner.plans.standard import checked_sharding
 from planner.pricing.work import Place
 from planner.search.choice_solver import solve_choices
 from planner.search.op_choices import OpChoices, Terms, along
-from planner.search.profiles import sketch
+from planner.search.profiler import sketch
 from planner.search.space import Family, Space
 from planner.sharding.pins import resolve_pins
 from planner.sharding.sharding import Sharding

@@ -20,7 +20,7 @@ from planner.program.differentiation import held_value
 from planner.program.lowering import crossing_tensors, lower_block, settings_of
 from planner.program.tasks import MICRO_BATCH_PHASES, STEP_PHASES, Phase
 from planner.search.flight import bubble_share, in_flight
-from planner.search.profiles import footprint, sharing_on_one_stage
+from planner.search.profiler import footprint, sharing_on_one_stage
 from planner.search.space import Pipeline, Space
 from planner.search.stage_solver import Piece, StageProblem, Staging, Variant, solve_stages
 from planner.sharding.sharding import Sharding
