@@ -12,9 +12,9 @@ from planner.models.onnx.files import onnx
 from planner.models.onnx.stored import dtype_name
 
 _ELEMENT_TYPES = {"float": onnx.TensorProto.FLOAT, "int64": onnx.TensorProto.INT64, "bool": onnx.TensorProto.BOOL}
-# ONNX gives these as functions only from this opset on, but they meant the same before it.
-_DEFINED_IN = 18
+# ONNX gives these as functions only in later opsets, but they meant the same before.
 _DEFINED_LATE = {"Elu", "Selu", "LeakyRelu", "PRelu", "HardSigmoid", "Softplus", "Softsign", "ThresholdedRelu"}
+_DEFINED_LATE |= {"Shrink", "DepthToSpace", "SpaceToDepth"}
 _BY_SAMPLE = {"ConvTranspose", "Resize", "Upsample", "MaxPool", "AveragePool", "LpPool", "Floor", "Ceil", "Round"}
 _SETTING_ELEMENTS = 64  # an operand this small may decide a shape
 
@@ -25,7 +25,7 @@ def function_of(call: Call) -> onnx.FunctionProto | None:
     for function in call.source.model.functions:
         if (function.domain, function.name) == (node.domain, node.op_type):
             return _filled(function, [*function.attribute_proto, *node.attribute])
-    opset = max(call.opset, _DEFINED_IN) if call.op_type in _DEFINED_LATE else call.opset
+    opset = onnx.defs.onnx_opset_version() if call.op_type in _DEFINED_LATE else call.opset
     if not onnx.defs.has(call.op_type, opset):
         return None
     schema: Any = onnx.defs.get_schema(call.op_type, opset)

@@ -122,18 +122,27 @@ def _gemm(call: Call) -> Value:
     return call.op("add", product, scaled(call[2], call.setting("beta", 1))) if call.has(2) else product
 
 
-def _reduce(op: str, call: Call) -> Value:
-    axes = call.setting("axes", at=1) or None
-    if axes is None and call.setting("noop_with_empty_axes"):
-        return call[0]
-    _need(call[0].dtype == "float" or (call[0].dtype == "int64" and op != "mean"))
-    keepdims = bool(call.setting("keepdims", 1))
-    if op == "min":
-        return call.op("neg", call.op("max", call.op("neg", call[0]), axes=axes, keepdims=keepdims))
-    return call.op(op, call[0], axes=axes, keepdims=keepdims)
+def _reduce(before: str | None, op: str, after: str | None, call: Call) -> Value:
+    _need(call[0].dtype == "float" or (call[0].dtype == "int64" and op != "mean" and after in (None, "neg")))
+    x, axes = call.op(before, call[0]) if before else call[0], call.setting("axes", at=1) or None
+    if axes or not call.setting("noop_with_empty_axes"):
+        x = call.op(op, x, axes=axes, keepdims=bool(call.setting("keepdims", 1)))
+    return call.op(after, x) if after else x
 
 
-TRANSLATORS |= {f"Reduce{op.title()}": partial(_reduce, op) for op in ("sum", "mean", "max", "min")}
+# The op before, the reduction, and the op after. ONNX defines the last five by other ops only from opset 18 on.
+_REDUCTIONS = {
+    "Sum": (None, "sum", None),
+    "Mean": (None, "mean", None),
+    "Max": (None, "max", None),
+    "Min": ("neg", "max", "neg"),
+    "L1": ("abs", "sum", None),
+    "L2": ("square", "sum", "sqrt"),
+    "SumSquare": ("square", "sum", None),
+    "LogSum": (None, "sum", "log"),
+    "LogSumExp": ("exp", "sum", "log"),
+}
+TRANSLATORS |= {f"Reduce{name}": partial(_reduce, *ops) for name, ops in _REDUCTIONS.items()}
 
 
 @_translates("CumSum")

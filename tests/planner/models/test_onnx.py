@@ -142,6 +142,14 @@ def test_a_saved_plan_exports_its_own_stages(layout, sends, tmp_path):
         (9, "y = Slice<axes = [2, 3], starts = [1, -4], ends = [99, -1]>(a)"),
         (11, "p, y = Split<axis = 3, split = [2, 4]>(a)"),
         (12, "y = ReduceMin<axes = [2], keepdims = 0>(a)"),
+        (13, "n = ReduceL2<axes = [-1]>(a) y = Div(a, n)"),
+        (11, "b = ReduceL1<axes = [1]>(a) c = ReduceSumSquare<axes = [2]>(b) y = ReduceLogSum<axes = [3]>(c)"),
+        (17, "b = Shrink(a) y = ReduceLogSumExp<axes = [2], keepdims = 0>(b)"),
+        (
+            13,
+            'b = Concat<axis = 1>(a, x, x, a) c = DepthToSpace<blocksize = 2, mode = "CRD">(b) '
+            "y = SpaceToDepth<blocksize = 2>(c)",
+        ),
         (12, "y = MaxPool<kernel_shape = [2, 3], strides = [2, 2], ceil_mode = 1>(a)"),
         (13, "i = Constant<value = int64[3] {-1, 0, 0}>() y = Gather<axis = 2>(a, i)"),
         (13, "r = Constant<value = int64[4] {1, 2, 1, 3}>() y = Tile(a, r)"),
