@@ -38,6 +38,9 @@ def from_transformers(settings: Mapping[str, Any], loss: str | None, name: str, 
             model = architecture._from_config(config, dtype=torch.float32)
     except InputError:
         raise
+    except ImportError as error:
+        cause = str(error).strip().partition(". ")[0]
+        raise InputError(f"{source}: transformers cannot build this {kind}: {cause}. Install it.") from None
     except Exception as error:  # a bad field fails wherever the model's code first meets it
         raise InputError(
             f"{source}: transformers cannot build this {kind}: {first_line(error)} Check its fields."

@@ -137,6 +137,15 @@ def test_a_bad_config_is_refused(config, message):
         load_model(config)
 
 
+def test_a_missing_library_is_not_blamed_on_the_config(monkeypatch):
+    def build(*_, **__):
+        raise ImportError("\nBert requires the timm library. You can install it with pip:\n`pip install timm`")
+
+    monkeypatch.setattr(transformers.BertForMaskedLM, "_from_config", build)
+    with pytest.raises(InputError, match=r"requires the timm library\. Install it\.$"):
+        load_model({"model_type": "bert"})
+
+
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
