@@ -5,25 +5,18 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, get_args
-
-import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from typing import Any
 
 from cluster_specs.errors import InputError, did_you_mean, quoted
 
 MAX_TEXT_BYTES = 64 * 2**20
-MAX_YAML_BYTES = 2**20
 MAX_LINE_LENGTH = 4000
 MAX_NESTING = 64
-MAX_YAML_VALUES = 100_000  # with every alias expanded
-MAX_PROBLEMS_SHOWN = 5
 
 PathLike = str | os.PathLike[str]
-_Model = TypeVar("_Model", bound=BaseModel)
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -120,7 +113,7 @@ def read_json(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]
     if not text.strip():
         raise InputError(f"{path}: the file is empty.")
     try:
-        data = json.loads(text, object_pairs_hook=_without_duplicates)
+        data = json.loads(text, object_pairs_hook=without_duplicates)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {_json_fault(text, error)}.") from None
     except RecursionError:
@@ -148,163 +141,10 @@ def _json_fault(text: str, error: json.JSONDecodeError) -> str:
     return error.msg.removesuffix(" at")
 
 
-def _without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def without_duplicates(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
             raise InputError(f"duplicate key {quoted(key)}. Keep one.")
         mapping[key] = value
     return mapping
-
-
-def fold_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """The mapping with keys such as `Devices-Per-Node` spelt as `devices_per_node`."""
-    return _without_duplicates((re.sub(r"[\s-]+", "_", str(k).strip().lower()), v) for k, v in mapping.items())
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML without the traps of version 1.1, where `no` is false, `010` is eight and `1:30` is ninety."""
-
-
-_Loader.yaml_implicit_resolvers = {}
-for _tag, _pattern in {
-    "null": "~|null|Null|NULL|",
-    "bool": "true|True|TRUE|false|False|FALSE",
-    "int": "-?(0|[1-9][0-9]{0,30})",
-    "float": r"-?[0-9]+\.[0-9]+([eE][-+]?[0-9]+)?",
-    "merge": "<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
-
-_TYPOGRAPHY = str.maketrans("\u00a0\u202f\u201c\u201d\u2018\u2019", "  \"\"''", "\u200b\ufeff")
-
-
-def read_yaml(path: PathLike) -> dict[str, Any]:
-    """The file's top-level mapping, with its keys folded. A `Schema` folds the keys of the mappings inside it."""
-    text = unfenced(read_text(path, MAX_YAML_BYTES)).translate(_TYPOGRAPHY)
-    if not re.search(r"(?m)^ *\t", text):
-        return _parse_yaml(text.replace("\t", " "), path)
-    # YAML forbids tabs as indentation. They are accepted where every usual width that makes sense means the same.
-    readings, errors = [], []
-    for width in (2, 4, 8):
-        try:
-            readings.append(_parse_yaml(text.expandtabs(width), path))
-        except InputError as error:
-            errors.append(error)
-    if not readings:
-        raise InputError(f"{errors[0]} The file is indented with tabs; try spaces.")
-    if any(reading != readings[0] for reading in readings):
-        raise InputError(f"{path}: indented with both tabs and spaces, in a way that is ambiguous. Use spaces.")
-    return readings[0]
-
-
-def _parse_yaml(text: str, path: PathLike) -> dict[str, Any]:
-    try:
-        _check_yaml_events(yaml.parse(text, _Loader))
-        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
-        if len(documents) != 1:
-            raise InputError("holds several YAML documents. Keep one." if documents else "the file is empty.")
-        if not isinstance(documents[0], dict):
-            raise InputError(f"expected lines of 'key: value', but found {quoted(documents[0])}.")
-        return fold_keys(documents[0])
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}{start}.") from None
-    except yaml.reader.ReaderError as error:
-        line_number = text.count("\n", 0, error.position) + 1
-        raise InputError(f"{path}, line {line_number}: holds a control character. Remove it.") from None
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def _check_yaml_events(events: Iterator[yaml.Event]) -> None:
-    """Refuse duplicate keys, tags, deep nesting and exploding aliases, before any value is built."""
-    values = 0
-    anchor_sizes: dict[str | None, int] = {}
-    unclosed: list[tuple[yaml.CollectionStartEvent, int, list[yaml.NodeEvent]]] = []
-
-    def refuse(event: yaml.Event, problem: str) -> yaml.MarkedYAMLError:
-        return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
-
-    for event in events:
-        if isinstance(event, yaml.CollectionEndEvent):
-            start, values_before, children = unclosed.pop()
-            anchor_sizes[start.anchor] = values - values_before + 1
-            seen = set()
-            for key in children[::2] if isinstance(start, yaml.MappingStartEvent) else ():
-                if isinstance(key, yaml.ScalarEvent):
-                    if key.value in seen:
-                        raise refuse(key, f"duplicate key {quoted(key.value)}. Keep one")
-                    seen.add(key.value)
-        elif isinstance(event, yaml.NodeEvent):
-            if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
-                raise refuse(event, "tags ('!...') are not supported")
-            if isinstance(event, yaml.AliasEvent) and any(start.anchor == event.anchor for start, _, _ in unclosed):
-                raise refuse(event, "an alias refers to the value that holds it")
-            values += anchor_sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-            if values > MAX_YAML_VALUES:
-                raise refuse(event, f"above the limit of {MAX_YAML_VALUES:,} values, with aliases expanded")
-            if unclosed:
-                unclosed[-1][2].append(event)
-            if isinstance(event, yaml.CollectionStartEvent):
-                unclosed.append((event, values, []))
-                if len(unclosed) > MAX_NESTING:
-                    raise refuse(event, f"nested deeper than the limit of {MAX_NESTING} levels")
-
-
-class Schema(BaseModel):
-    """Base of a file's mappings: unknown keys are refused, letter case is forgiven, an empty value is left out."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fold(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
-        return {k: v for k, v in fold_keys(data).items() if v is not None or k not in cls.model_fields}
-
-
-def check(model: type[_Model], data: object, source: str) -> _Model:
-    """Validate `data`, and report what is wrong with it in one message that starts with `source`."""
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        # A misspelt key comes first, since it explains a missing one.
-        found = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        problems = [_describe(model, problem) for problem in found[:MAX_PROBLEMS_SHOWN]]
-        raise InputError(f"{source}: " + "\n  ".join(problems)) from None
-
-
-def _describe(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
-    location, kind = problem["loc"], problem["type"]
-    if kind == "extra_forbidden":
-        *location, key = location
-        cause = f"unknown key {quoted(key)}.{did_you_mean(key, _keys_at(model, location))}"
-    elif kind == "missing":
-        cause = "is missing. Add it."
-    elif kind == "value_error":
-        cause = str(problem["ctx"]["error"])
-    elif kind == "literal_error":
-        options = [text or number for text, number in re.findall(r"'([^']*)'|(\d+)", problem["ctx"]["expected"])]
-        cause = f"{quoted(problem['input'])} is not known.{did_you_mean(str(problem['input']), options)}"
-    elif kind in ("model_type", "dict_type"):
-        hint = did_you_mean("", _keys_at(model, location)) if kind == "model_type" else ""
-        cause = f"expected a mapping of 'key: value', but found {quoted(problem['input'])}.{hint}"
-    else:
-        cause = f"{problem['msg']}, but is {quoted(problem['input'])}.".removeprefix("Input ")
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
-    return f"{field}: {cause}" if field else cause
-
-
-def _keys_at(model: type[BaseModel], location: Iterable[str | int]) -> list[str]:
-    def models_in(annotation: Any) -> list[type[BaseModel]]:
-        if not get_args(annotation) and isinstance(annotation, type) and issubclass(annotation, BaseModel):
-            return [annotation]
-        return [found for argument in get_args(annotation) for found in models_in(argument)]
-
-    for part in location:
-        if isinstance(part, str) and part in model.model_fields:
-            model = next(iter(models_in(model.model_fields[part].annotation)), model)
-    return [field.alias or name for name, field in model.model_fields.items()]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from cluster_specs.files import Schema
+from cluster_specs.checking import Schema
 from cluster_specs.hardware import Architecture
 from cluster_specs.units import Bytes, BytesPerSecond, Count, FlopsPerSecond, Number, Seconds
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from cluster_specs.checking import check
 from cluster_specs.errors import InputError, quoted, warn
-from cluster_specs.files import PathLike, check, read_json
+from cluster_specs.files import PathLike, read_json
 from cluster_specs.importers.levels import PairLink, check_node_size, intra_node_data
 from cluster_specs.presets import Preset, recognise
 from cluster_specs.units import Count, format_bytes_per_s

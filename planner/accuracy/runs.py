@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, NamedTuple, cast, get_args
 
 from pydantic import BeforeValidator
 
+from cluster_specs.checking import Schema, check
 from cluster_specs.errors import InputError, quoted
-from cluster_specs.files import PathLike, Schema, check
+from cluster_specs.files import PathLike
 from cluster_specs.tables import read_table
 from cluster_specs.units import Count, Number, parse_count
 from planner.job import ContextStyle, OptimizerName, Precision, Recompute, ScheduleName

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cluster_specs.errors import InputError, did_you_mean
-from planner.graph.analysis import looked_up
+from planner.graph.analysis import check_ids
 from planner.graph.ir import Array, Graph, Sizes, Tensor
 
 
@@ -62,10 +62,8 @@ def checked_array(graph: Graph, tensor: Tensor, given: Any, sizes: Sizes, name: 
         )
     if not np.isfinite(array).all():
         raise InputError(f"{name} holds NaN or infinity.")
-    for ids, limit in looked_up(graph, tensor, array, sizes) if tensor.name in graph.ranges else ():
-        if not 0 <= ids.min() <= ids.max() < limit:
-            stray = ids.min() if ids.min() < 0 else ids.max()
-            raise InputError(f"{name} holds the id {stray}, but ids must be from 0 to {limit - 1}.")
+    if tensor.name in graph.ranges:
+        check_ids(graph, tensor, array, sizes, name)
     return array.astype(np.float64 if tensor.is_float else tensor.dtype)
 
 

@@ -1,14 +1,12 @@
 """Two estimators of what an op costs at its local shape: one predicts it from the roofline, and one runs it."""
 
 import json
-import os
 import platform
 import time
 import tracemalloc
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -49,10 +47,6 @@ class AnalyticEstimator(NamedTuple):
         made = [site.input_nbytes[at] for at in call.gradient.of] if call.gradient else site.output_nbytes
         kernels = _kernels(call, site)
         return Cost(hops * sum(kernel_seconds(self.device, kernel) for kernel in kernels), sum(made) if kernels else 0)
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plan-model" / "measurements.json"
 
 
 class MeasuringEstimator:

@@ -112,7 +112,9 @@ class Space:
             return []
         experts = gcd(devices, *(graph.sizes[factor] for factor in expert_factors(graph)))
         pairs = product(_held(given.ep, divisors(experts)), _held(given.etp, divisors(devices)))
-        return [(ep, etp) for ep, etp in pairs if devices % (ep * etp) == 0]
+        # A tp that is given splits the large weights, and the experts are those.
+        fewest = 1 if given.etp else given.tp or 1
+        return [(ep, etp) for ep, etp in pairs if devices % (ep * etp) == 0 and ep * etp >= fewest]
 
     def dense_families(self) -> Iterator[Family]:
         """The standard ones, without recompute, and with experts that are not yet split."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cluster_specs.errors import InputError
 from planner.graph.ir import BATCH, Graph, Node, Sizes, Tensor
 from planner.sharding.pins import GivenLayout, resolve_pins
 from planner.sharding.propagation import Seed, complete
@@ -85,6 +86,10 @@ class ParallelGraph:
 
 def propagate(model: Graph, mesh: Mesh, pins: Mapping[str, GivenLayout]) -> ParallelGraph:
     """Complete every tensor's layout from the pinned ones. Where pins compete for an op, a weight's wins."""
+    if not (isinstance(model, Graph) and isinstance(mesh, Mesh)):
+        raise InputError(
+            "propagate takes a model from load_model, and a mesh such as Mesh((2, 4), names=('dp', 'tp'))."
+        )
     sizes = dict(model.sizes)
     if model.example_batch is None:
         sizes[BATCH] = mesh.size(mesh.names)

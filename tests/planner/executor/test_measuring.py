@@ -55,12 +55,10 @@ def test_the_cache_spares_the_next_process_the_run(matmul, tmp_path, monkeypatch
     assert sorted(key.split()[0] for key in json.loads(cache.read_text())) == ["numpy", "torch"]
 
 
-def test_validation_shows_each_layers_time_and_writes_no_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_validation_shows_each_layers_time():
     plan = estimate(MODELS["llama"](), cluster(4), global_batch=2, seq_len=8, cp=2, pp=2, schedule="zero-bubble")
     rows = validate(plan, full_size=True).layer_times
     assert [row.pop("layer") for row in rows] == [layer.name for layer in plan.graph.layers]
     for row in rows:
         assert set(row) == {"forward_s", "predicted_forward_s", "backward_s", "predicted_backward_s"}
         assert min(row.values()) > 0
-    assert measuring.default_cache().is_relative_to(tmp_path) and not any(tmp_path.iterdir())

@@ -87,6 +87,11 @@ def test_what_is_given_is_held(given):
         assert {key: getattr(other.layout, key) for key in given} == given
 
 
+def test_a_given_tp_splits_the_experts_too():
+    layout = plan(decoder("mixtral", 2, hidden_size=64, intermediate_size=64), "1x2xH100", global_batch=4, tp=2).layout
+    assert layout.ep * layout.etp == 2
+
+
 def test_a_large_head_gets_a_stage_with_fewer_layers():
     model = decoder(layers=8, vocab_size=256000)
     found = plan(model, "1x4xH100", global_batch=64, pp=4, schedule="1f1b", micro_batch=1)

@@ -81,3 +81,8 @@ def test_a_fused_qkv_is_cut_by_heads():
 def test_a_bad_pin_is_named(mlp, pins, message):
     with pytest.raises(ValueError, match=message):
         propagate(mlp, MESH, pins)
+
+
+def test_a_tuple_is_no_mesh():
+    with pytest.raises(ValueError, match="a mesh such as"):
+        propagate(load_model("gpt2"), (2, 4), {})
