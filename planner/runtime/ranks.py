@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from planner.program.program import Program
 from planner.program.tasks import Phase
 from spmd_rules import Mesh
 from spmd_rules.mesh import Axes, Coordinates
+
+_GLOO_GRACE_S = 0.2
 
 
 class Peers(NamedTuple):
@@ -43,7 +46,18 @@ def join(mesh: Mesh) -> torch.device:
     if not dist.is_initialized():
         dist.init_process_group("nccl" if on_gpu else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    if not on_gpu:
+        atexit.unregister(_yield_to_gloo)  # once, however often a process joins
+        atexit.register(_yield_to_gloo)
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def _yield_to_gloo() -> None:
+    """Gloo's threads need the GIL to free their last tensors, and abort the process if Python has shut down by then.
+
+    Destroying the groups does not wait for them while a mesh or a model still refers to one.
+    """
+    time.sleep(_GLOO_GRACE_S)
 
 
 class Rank:
