@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from costmodel.records import DTYPE_BYTES, ROUTED, STATE, Collective, Kernel
 from costmodel.timeline import Work
-from planner.graph.ir import Tensor
+from planner.graph.ir import Node, Tensor
 from planner.ops import OPS
 from planner.ops.op import Gradient
 from planner.ops.site import Geometry, Site
 from planner.program.lowering import group_of
 from planner.program.tasks import Call, Role, Task, Value
 from spmd_rules import Mesh
+from spmd_rules.mesh import Axes
 from spmd_rules.resharding import COLLECTIVES, Step
+from spmd_rules.rule import Strategy
 
 # An unfused optimizer goes over a parameter's state once for each term of its formula.
 _UNFUSED_UPDATE_KERNELS_A_BUFFER, _UNFUSED_UPDATE_PASSES = 4, 2.5
@@ -46,20 +48,12 @@ def step_work(step: Step, tensor: Tensor, dtype: str, place: Place, cause: str =
 
 @lru_cache(maxsize=1 << 16)
 def call_work(call: Call, place: Place) -> Work:
-    op, geometry, hops = OPS[call.node.op], place.geometry, place.geometry.mesh.size(call.ring)
-    site = Site(call.node, call.strategy, geometry)
-    if call.ring:
-        travelling = call.node.labels(op.rotates or "")[0]
-        site.local[travelling] = -(-site.local[travelling] // hops)
-    # Routed tokens lie expert by expert, and devices that hold different experts get uneven shares of them.
-    routed = all(tensor.density < 1 for tensor in call.node.inputs[:1] + call.node.outputs)
-    name = ROUTED if routed and call.node.rule.output_labels[0][0] in site.cuts else op.name
-    # Attention's work also depends on where its piece lies in the sequence.
-    context = (geometry, call.strategy) if op.rotates else geometry.precision
-    kernels = _kernels(_Piece((call.node, *site.local.values(), context), site), call.gradient, name)
+    piece = _piece(call.node, call.strategy, call.ring, place.geometry)
+    kernels = _kernels(piece, call.gradient)
     if not call.ring:
         return Work("compute", kernels)
-    hop = Collective("send_recv", sum(site.input_nbytes[1:3]), group_of(place.mesh, call.ring, place.first))
+    hops = place.geometry.mesh.size(call.ring)
+    hop = Collective("send_recv", sum(piece.site.input_nbytes[1:3]), group_of(place.mesh, call.ring, place.first))
     return Work("compute", kernels * hops, (hop,) * (2 * hops - 1 if call.gradient else hops - 1), "context")
 
 
@@ -69,13 +63,28 @@ class _Piece:
 
     key: tuple[object, ...]
     site: Site = field(compare=False)
+    name: str
+
+
+@lru_cache(maxsize=1 << 12)
+def _piece(node: Node, strategy: Strategy, ring: Axes, geometry: Geometry) -> _Piece:
+    op, site = OPS[node.op], Site(node, strategy, geometry)
+    if ring:
+        travelling = node.labels(op.rotates or "")[0]
+        site.local[travelling] = -(-site.local[travelling] // geometry.mesh.size(ring))
+    # Routed tokens lie expert by expert, and devices that hold different experts get uneven shares of them.
+    routed = all(tensor.density < 1 for tensor in node.inputs[:1] + node.outputs)
+    name = ROUTED if routed and node.rule.output_labels[0][0] in site.cuts else op.name
+    # Attention's work also depends on where its piece lies in the sequence.
+    context = (geometry, strategy) if op.rotates else geometry.precision
+    return _Piece((node, *site.local.values(), context), site, name)
 
 
 @lru_cache(maxsize=1 << 16)
-def _kernels(piece: _Piece, gradient: Gradient | None, name: str) -> tuple[Kernel, ...]:
+def _kernels(piece: _Piece, gradient: Gradient | None) -> tuple[Kernel, ...]:
     op = OPS[piece.site.node.op]
     launched = op.backward_kernels(piece.site, gradient) if gradient else op.forward_kernels(piece.site)
-    return tuple([Kernel(*kernel[:5], name) for kernel in launched])
+    return tuple([Kernel(*kernel[:5], piece.name) for kernel in launched])
 
 
 def task_work(task: Task, place: Place) -> Work:

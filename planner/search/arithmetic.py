@@ -123,33 +123,47 @@ class Arithmetic:
         traffic_s = stored.traffic_s @ share, stored.unhidden_s @ share
         return list(map(Mean._make, np.column_stack([*columns, *traffic_s, stored.repeats[:, :2]]).tolist()))
 
-    def _store(self, frame: Frame, weights: Weights, storage: Storage, accumulates: bool) -> list[list[float]]:
-        space, family, zero = self.space, frame.family, storage.zero
+    def _store(self, frame: Frame, weights: Weights, storage: Storage, accumulates: bool) -> list[Array]:
+        family = frame.family
         devices = frame.dp * family.cp * family.tp
-        span = family.tp * storage.zero_group if storage.zero_group else devices
+        shared = storage, family.tp, devices, accumulates
+        return [
+            self._store_side(block, dense, family.tp, *shared)
+            + self._store_side(block, experts, family.ep * family.etp, *shared)
+            for block, (dense, experts) in enumerate(weights)
+        ]
+
+    @cached_method
+    def _store_side(
+        self,
+        block: int,
+        sizes: tuple[float, ...],
+        parts: int,
+        storage: Storage,
+        tp: int,
+        devices: int,
+        accumulates: bool,
+    ) -> Array:
+        """A block's dense weights, or its experts', which are already cut into `parts`. Many families share each."""
+        space, zero, (optimizer, gradient, working) = self.space, storage.zero, sizes
+        span, stride = tp * storage.zero_group if storage.zero_group else devices, max(parts, tp)
+        size, groups = max(1, span // stride), devices // max(span, stride)
+        inside, across = (size, stride), (groups, size * stride)
+        updated_nbytes = optimizer / (size if zero else 1)
+        nbytes = updated_nbytes + accumulates * gradient / (size if zero >= 2 else 1)
+        # Under ZeRO 3, the weights outside the repeated layers stay gathered.
+        nbytes += working * (zero < 3 or (size > 1 and INDEX not in space.graph.blocks[block][0].name))
         wider = 2 if space.engine.fp32_reduction and space.job.precision != "fp32" else 1
-        rows = []
-        for block, sides in enumerate(weights):
-            nbytes, updated_nbytes, seconds = 0.0, 0.0, np.zeros((3, 2))
-            for (optimizer, gradient, working), parts in zip(sides, (family.tp, family.ep * family.etp)):
-                stride = max(parts, family.tp)
-                size, groups = max(1, span // stride), devices // max(span, stride)
-                inside, across = (size, stride), (groups, size * stride)
-                updated_nbytes += optimizer / (size if zero else 1)
-                nbytes += accumulates * gradient / (size if zero >= 2 else 1)
-                # Under ZeRO 3, the weights outside the repeated layers stay gathered.
-                nbytes += working * (zero < 3 or (size > 1 and INDEX not in space.graph.blocks[block][0].name))
-                # Copies within tp may add their gradients up first, which leaves each a piece to send on.
-                reduced = wider * working * parts / stride
-                if gradient and size > 1:
-                    gathering = self._traffic_s("all_gather", working, inside, devices) * (zero > 0)
-                    reducing = self._traffic_s("reduce_scatter" if zero else "all_reduce", reduced, inside, devices)
-                    seconds[:2] += gathering, reducing + gathering * (zero == 3 and block > 0)
-                if gradient and groups > 1:
-                    seconds[2] += self._traffic_s("all_reduce", reduced / size, across, devices)
-            update_s = 2 * updated_nbytes / self.device.memory_bytes_per_s  # read once, and written once
-            rows.append([nbytes + updated_nbytes, *seconds.T.ravel(), update_s])
-        return rows
+        # Copies within tp may add their gradients up first, which leaves each a piece to send on.
+        reduced, seconds = wider * working * parts / stride, np.zeros((3, 2))
+        if gradient and size > 1:
+            gathering = self._traffic_s("all_gather", working, inside, devices) * (zero > 0)
+            reducing = self._traffic_s("reduce_scatter" if zero else "all_reduce", reduced, inside, devices)
+            seconds[:2] = gathering, reducing + gathering * (zero == 3 and block > 0)
+        if gradient and groups > 1:
+            seconds[2] = self._traffic_s("all_reduce", reduced / size, across, devices)
+        update_s = 2 * updated_nbytes / self.device.memory_bytes_per_s  # read once, and written once
+        return np.array([nbytes, *seconds.T.ravel(), update_s])
 
     @cached_method
     def _traffic_s(self, kind: str, nbytes: float, axis: tuple[int, int], stage_devices: int) -> Array:

@@ -52,15 +52,14 @@ class Reckoning:
         layers = int(arithmetic.repeats[main]) * min(1.0, self.stages.slowdown / float(self.stages.pace[0]))
         first = min(layers // pp, 0.9 * layers / pp) if pp > 1 else 0
         passing = float(lean.passing_nbytes[-1]) / pp
-        on_first = [first * min(pp, count) * float(profile.kept_nbytes[main]) for profile in (fast, lean)]
-        on_mean = [profile.totals.kept_nbytes / pp + passing for profile in (fast, lean)]
+        on_first, lean_on_first = [first * min(pp, count) * float(one.kept_nbytes[main]) for one in (fast, lean)]
+        on_mean, lean_on_mean = [one.totals.kept_nbytes / pp + passing for one in (fast, lean)]
         self.excess_nbytes, self.floor_s = inf, inf
         for mean in means:
-            needed, needed_lean = (
-                max(mean.stage_nbytes + a, first * mean.layer_nbytes + b) for a, b in zip(on_mean, on_first)
-            )
+            needed_lean = max(mean.stage_nbytes + lean_on_mean, first * mean.layer_nbytes + lean_on_first)
             self.excess_nbytes = min(self.excess_nbytes, needed_lean - limit)
             if needed_lean <= limit:
+                needed = max(mean.stage_nbytes + on_mean, first * mean.layer_nbytes + on_first)
                 again = max(0.0, needed - limit) / max(needed - needed_lean, 1.0)
                 often_s = self.stage_s + again * self.extra_s + (not mean.reduces_often) * self.adding_s
                 gather_s = max(mean.unhidden_gather_s, mean.gather_s - arithmetic.overlap * forward_s)
