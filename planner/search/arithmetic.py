@@ -111,7 +111,7 @@ class Arithmetic:
         if (key := (frame.family[:4], frame.family.context_style, frame.pp, weights, accumulates)) not in self._stored:
             storages = self.space.storages(frame)
             rows = [self._store(frame, weights, storage, accumulates) for storage in storages]
-            table = np.array(rows).reshape(len(storages), len(weights), 8).swapaxes(1, 2)
+            table: Array = np.array(rows).reshape(len(storages), len(weights), 8).swapaxes(1, 2)
             repeats = np.array([*map(repeats_traffic, storages)], bool).reshape(-1, 3)
             stored = Stored(storages, table[:, 0], table[:, 1:4], table[:, 4:7], repeats, table[:, 7])
             self._stored[key] = stored, self.means(stored, frame.pp)
