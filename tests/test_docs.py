@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings], anchor
+
+
+@pytest.mark.parametrize("package", ["planner", "cluster_specs", "costmodel", "spmd_rules"])
+def test_the_page_of_the_api_names_all_that_is_public(package):
+    named = re.findall(r"`(?:\w+\.)?(\w+)[`(]", (ROOT / "docs/python-api.md").read_text())
+    assert set(import_module(package).__all__) <= set(named)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    for path in re.findall(r"`((?:planner|spmd_rules|costmodel|tests|benchmarks)/[\w/.]*)`", page.read_text()):
+        assert (ROOT / path).exists(), path
