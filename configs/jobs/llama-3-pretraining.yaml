@@ -5,5 +5,5 @@ precision: bf16
 optimizer: adamw
 engine: megatron
 
-# Layout keys that are given are held. The rest is searched.
+# The search keeps the layout keys that are given here, and chooses the others.
 sequence_parallel: true

@@ -92,7 +92,7 @@ def check_engine(graph: Graph, job: Job) -> None:
     jobs = [Job.of(engine, job.global_batch, job.seq_len, dict(job.passes), **chosen) for engine in all_engines()]
     able = [other.engine for other in jobs if not why_job_unsupported(graph, other)]
     raise InputError(
-        f"{reason}. Use the engine {' or '.join(able)}." if able else f"{reason}, and no other engine can."
+        f"{reason}. These engines can: {', '.join(able)}." if able else f"{reason}, and no other engine can."
     )
 
 

@@ -22,7 +22,7 @@ def why(plan: Plan, alternatives: Sequence[Alternative]) -> list[str]:
     sentences += [f"{wording.capitalized(each.change)} {_verdict(plan, each)}." for each in named]
     sentences += not_chosen(plan) if alternatives else []
     if plan.search and any(_is_much_faster(plan, each) and each.plan.estimate.safe for each in named):
-        sentences.append("What is that much faster and safe lay outside the search, as when an option is held.")
+        sentences.append("That faster plan was outside the search, for example because an option was fixed.")
     return sentences
 
 

@@ -62,7 +62,7 @@ class Exporter:
         lacking = {key: value for key, value in self.flags.unspellable(plan.job).items() if key not in self.fixed}
         reasons = [SWITCHES[key].refusal_of(value) for key, value in lacking.items()]
         if not self.builds(plan.graph):
-            reasons.append(f"{plan.graph.name} from an export, which cannot set such a model up")
+            reasons.append(f"{plan.graph.name} from an export, since the exported files cannot build that model")
         if self.obstacles:
             reasons += [what for what, applies in self.obstacles(plan).items() if applies]
         return f"{self.release} cannot run {reasons[0]}" if reasons else None

@@ -11,7 +11,7 @@ def plan(
     model: shared.Model,
     cluster: shared.Cluster,
     options: dict[str, Any],
-    no_validate: Annotated[bool, typer.Option("--no-validate", help="Do not prove the plan by running it.")] = False,
+    no_validate: Annotated[bool, typer.Option("--no-validate", help="Skip the plan's validation.")] = False,
     output: shared.PlanOutput = None,
     reports: shared.Reports = None,
     tokens: shared.Tokens = None,
@@ -20,7 +20,7 @@ def plan(
 ) -> None:
     """Find and validate the plan to launch (the default).
 
-    It is the simplest safe plan near the fastest. The layout options that are given are held, and the rest is searched.
+    It is the simplest safe plan that is nearly the fastest. Options that you give stay fixed, and the rest is searched.
 
     \b
     Examples:

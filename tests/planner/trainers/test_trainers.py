@@ -216,6 +216,11 @@ def test_a_refusal_writes_nothing_and_names_a_command_that_works(tmp_path, monke
         export_plan(plan, "torchtitan", "job.toml")
 
 
+def test_a_job_that_its_engine_cannot_run_names_the_engines_that_can():
+    with pytest.raises(InputError, match=r"fp8_recipe delayed\. These engines can: megatron, nemo, generic\.$"):
+        tiny("llama", engine="torchtitan", precision="fp8", fp8_recipe="delayed")
+
+
 def test_the_remedy_drops_only_what_the_trainer_lacks(tmp_path):
     with pytest.raises(InputError, match=r"in fp16(.|\n)*--seq-len 64 --optimizer adam --engine torchtitan"):
         export_plan(tiny(precision="fp16", optimizer="adam"), "torchtitan", tmp_path / "job.toml")
