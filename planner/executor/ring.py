@@ -14,20 +14,23 @@ _TRAVELLING = (1, 2)  # the keys and the values, among the op's inputs
 _VISITOR = "visitor"  # an extra mesh axis, which says whose keys a device holds just now
 
 
+def ops_of_hops(call: Call, shape_env: ShapeEnv, device: dict[str, int], rng_context: RngContext) -> list[LocalOp]:
+    """List what a device computes at each hop: its own queries, with the keys of the device so many places before."""
+    mesh = shape_env.mesh
+    hops, here = mesh.size(call.ring), mesh.index(call.ring, device)
+    wider = replace(shape_env, mesh=Mesh((*mesh.shape, hops), (*mesh.names, _VISITOR), mesh.groups))
+    strategy = (*call.strategy, (_VISITOR, call.node.labels(OPS[call.node.op].rotates or "")[0]))
+    places = [device | {_VISITOR: (here - hop) % hops} for hop in range(hops)]
+    return [LocalOp(call.node, strategy, wider, place, rng_context) for place in places]
+
+
 class Ring:
     """At each hop, every device attends to the keys that it holds, and passes them on to the next."""
 
     def __init__(self, call: Call, shape_env: ShapeEnv, rng_context: RngContext) -> None:
         mesh, op = shape_env.mesh, OPS[call.node.op]
         hops = mesh.size(call.ring)
-        wider = replace(shape_env, mesh=Mesh((*mesh.shape, hops), (*mesh.names, _VISITOR), mesh.groups))
-        strategy = (*call.strategy, (_VISITOR, call.node.labels(op.rotates or "")[0]))
-
-        def local_op(device: dict[str, int], hop: int) -> LocalOp:
-            visitor = (mesh.index(call.ring, device) - hop) % hops
-            return LocalOp(call.node, strategy, wider, device | {_VISITOR: visitor}, rng_context)
-
-        self._local_ops = [[local_op(device, hop) for device in devices_of(mesh)] for hop in range(hops)]
+        self._local_ops = list(zip(*(ops_of_hops(call, shape_env, device, rng_context) for device in devices_of(mesh))))
         self._previous = {group[i]: group[i - 1] for group in groups_of(mesh, call.ring) for i in range(hops)}
         self._backward = call.gradient is not None
         self._kernel = call.gradient.kernel if call.gradient else op.kernel

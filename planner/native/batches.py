@@ -1,7 +1,7 @@
 """From one replica's share of a batch to its micro-batches, each with its weight in the loss of the whole."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,12 @@ from planner.trainers.native_limits import scheduled_micro_batches
 
 
 class MicroBatch(NamedTuple):
-    """`weight` is its share of the batch's counted labels. A `filler` only keeps this rank in step with the others."""
+    """`weight` is its share of the batch's counted labels. A dummy only keeps this rank in step with the others."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     weight: float = 0.0
-    is_filler: bool = False
+    is_dummy: bool = False
 
     @property
     def first(self) -> torch.Tensor:
@@ -29,7 +29,7 @@ class MicroBatch(NamedTuple):
         given = (self.kwargs.get("input_ids"), *self.args, *self.kwargs.values())
         return next(x for x in given if isinstance(x, torch.Tensor) and x.ndim)
 
-    def mapped(self, change: Any) -> "MicroBatch":
+    def mapped(self, change: Callable[..., torch.Tensor]) -> "MicroBatch":
         def changed(x: Any) -> Any:
             return change(x) if isinstance(x, torch.Tensor) else x
 
@@ -41,7 +41,7 @@ class MicroBatch(NamedTuple):
 def read_batch(batch: Any, has_labels: bool) -> MicroBatch:
     """Take a dict of the module's arguments and `labels`, or a tuple of its arguments that ends with the labels."""
     if isinstance(batch, Mapping):
-        whole = MicroBatch((), dict(batch))
+        whole = MicroBatch((), {key: x for key, x in batch.items() if x is not None})
     elif isinstance(batch, Sequence) and len(batch) > (1 if has_labels else 0) and not isinstance(batch, str):
         whole = MicroBatch(tuple(batch[:-1]), {"labels": batch[-1]}) if has_labels else MicroBatch(tuple(batch), {})
     else:
@@ -58,29 +58,31 @@ def next_tokens(kwargs: Mapping[str, Any]) -> torch.Tensor:
     return F.pad(kwargs["labels"], (0, 1), value=IGNORED)[..., 1:]
 
 
-class Dealer:
-    """`shifts` says that the module predicts each label from the tokens before it."""
+class MicroBatcher:
+    """Cuts batches into micro-batches. `shifts` says that the module predicts each label from the tokens before it."""
 
     def __init__(self, plan: Plan, meshes: Meshes, shifts: bool) -> None:
         self._plan, self._meshes, self._shifts = plan, meshes, shifts
-        self._size, self._sums = plan.micro_batch, plan.graph.loss_name == "mse_sum"
+        self._size, self._loss_is_sum = plan.micro_batch, plan.graph.loss_name == "mse_sum"
 
-    def deal(self, whole: MicroBatch) -> list[MicroBatch]:
-        """All ranks get the same number of micro-batches."""
+    def split(self, whole: MicroBatch) -> list[MicroBatch]:
+        """Give all ranks the same number of micro-batches, by adding dummies where a replica has fewer rows."""
         rows, counts = len(whole.first), self._label_counts(whole)
         total, most_rows = self._totals(sum(counts), rows, _checksum(whole))
         number = scheduled_micro_batches(self._plan, max(1, -(-most_rows // self._size)))
-        dealt = []
+        micro_batches = []
         for start in range(0, number * self._size, self._size):
             own = slice(start, start + self._size)
             if start >= rows:
-                part = whole.mapped(lambda x: _first_row(x) if x.shape[:1] == (rows,) else x)._replace(is_filler=True)
+                part = whole.mapped(lambda x: _first_row(x) if x.shape[:1] == (rows,) else x)._replace(is_dummy=True)
             else:
                 part = whole.mapped(lambda x, own=own: x[own] if x.shape[:1] == (rows,) else x)
             count = sum(counts[own])
-            weight = 0.0 if not count else 1.0 if self._sums else count / total
-            dealt.append((part if count else _with_any_labels(part))._replace(weight=weight))
-        return dealt
+            if count:
+                micro_batches.append(part._replace(weight=1.0 if self._loss_is_sum else count / total))
+            else:
+                micro_batches.append(_with_any_labels(part))
+        return micro_batches
 
     def _label_counts(self, whole: MicroBatch) -> list[int]:
         labels, rows = whole.kwargs.get("labels"), len(whole.first)
@@ -99,7 +101,7 @@ class Dealer:
         shares = {tuple(row) for row in everyone.view(-1, len(own)).tolist()}
         if len(shares) > len({replica for replica, *_ in shares}):
             raise InputError(
-                "ranks of one replica were given different batches. Deal the data out by sharded.data_rank and "
+                "ranks of one replica were given different batches. Split the data by sharded.data_rank and "
                 "sharded.data_ranks, and seed whatever is random in it by data_rank."
             )
         return sum(count for _, count, _, _ in shares), max(rows for _, _, rows, _ in shares)
@@ -116,6 +118,6 @@ def _first_row(x: torch.Tensor) -> torch.Tensor:
 
 
 def _with_any_labels(part: MicroBatch) -> MicroBatch:
-    """A mean over no labels is NaN, even with a weight of zero."""
+    """Make up labels for a micro-batch whose weight is zero, since a mean over none would be NaN."""
     labels = {key: torch.zeros_like(x) for key, x in part.kwargs.items() if key in ("labels", "shift_labels")}
     return part._replace(kwargs=part.kwargs | labels)

@@ -13,7 +13,7 @@ from torch.nn.attention.bias import causal_lower_right
 from cluster_specs.inputs.errors import InputError
 from planner.native.batches import MicroBatch, next_tokens
 from planner.native.patching import replaced
-from planner.native.ring import ring_attention
+from planner.native.ring import flash_takes, ring_attention
 from planner.runtime.kernels.plain import IGNORED
 
 _IMPLEMENTATION = "plan_model_context"
@@ -74,7 +74,9 @@ class ContextParallel:
             or not {"input_ids", "labels"} <= given.keys() <= _KEYS
             or any(x.ndim != 2 for x in given.values())
         ):
-            raise InputError(f"under cp, a batch has input_ids and labels, and is of these alone: {sorted(_KEYS)}.")
+            raise InputError(
+                f"under cp, a batch has input_ids and labels, and no other keys than these: {sorted(_KEYS)}."
+            )
         ids, mask, targets = given["input_ids"], given.get("attention_mask"), next_tokens(given)
         positions = given.get("position_ids", torch.arange(ids.shape[1], device=ids.device)).expand_as(ids)
         real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
@@ -123,9 +125,9 @@ def _attention(
     tokens, options = context_tokens, {"dropout_p": dropout, "scale": scaling}
     if tokens.style == "all-to-all":
         mixed = _by_heads(tokens, sliding_window, q, k, v, options)
-    elif tokens.style == "ring" and tokens.is_plain(sliding_window) and not dropout and k.shape == v.shape:
+    elif tokens.style == "ring" and tokens.is_plain(sliding_window) and not dropout and flash_takes(q, k, v):
         mixed = ring_attention(tokens.mesh, q, k, v, scaling)
-    else:  # PyTorch's ring takes no mask
+    else:  # PyTorch's ring takes no mask, and has only the flash kernel
         mixed = _with_all_keys(tokens, sliding_window, q, k, v, options)
     return mixed.transpose(_HEADS, _TOKENS).contiguous(), None
 
@@ -136,9 +138,10 @@ def _by_heads(tokens: Tokens, window: int | None, q: Any, k: Any, v: Any, option
         return cut.redistribute(placements=[Shard(target)]).to_local()
 
     if k.shape[_HEADS] % tokens.mesh.size():
-        k, v = (x.repeat_interleave(q.shape[_HEADS] // x.shape[_HEADS], _HEADS) for x in (k, v))
+        k, v = _per_query_head(q, k, v)
     mask = None if tokens.is_plain(window) else tokens.mask(slice(0, tokens.length), window, q.device)
     q, k, v = (moved(x, _TOKENS, _HEADS) for x in (q, k, v))
+    k, v = _for_a_fused_kernel(q, k, v, has_mask=mask is not None)
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True, **options)
     return moved(mixed, _HEADS, _TOKENS)
 
@@ -153,10 +156,21 @@ def _with_all_keys(tokens: Tokens, window: int | None, q: Any, k: Any, v: Any, o
         stretches = cut.full_tensor(grad_placements=[Partial()]).unflatten(_TOKENS, (len(starts), -1))
         return torch.index_select(stretches, _TOKENS, order).flatten(_TOKENS, _TOKENS + 1)
 
-    k, v, parts = gathered(k), gathered(v), []
+    k, v = _for_a_fused_kernel(q, gathered(k), gathered(v), has_mask=not tokens.is_plain(window))
+    parts = []
     for own, stretch in zip(q.chunk(2, _TOKENS), tokens.stretches(mesh.get_local_rank())):
         causal = causal_lower_right(own.shape[_TOKENS], stretch.stop)
         mask = causal if tokens.is_plain(window) else tokens.mask(stretch, window, q.device)
         keys, values = (x[:, :, : stretch.stop] for x in (k, v))
         parts.append(F.scaled_dot_product_attention(own, keys, values, mask, enable_gqa=True, **options))
     return torch.cat(parts, _TOKENS)
+
+
+def _for_a_fused_kernel(q: Any, k: Any, v: Any, has_mask: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Only the flash kernel takes grouped heads, and it takes no mask. PyTorch would otherwise store the scores."""
+    return _per_query_head(q, k, v) if has_mask or not flash_takes(q, k, v) else (k, v)
+
+
+def _per_query_head(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    groups = q.shape[_HEADS] // k.shape[_HEADS]
+    return (k, v) if groups == 1 else (k.repeat_interleave(groups, _HEADS), v.repeat_interleave(groups, _HEADS))

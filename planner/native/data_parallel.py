@@ -13,13 +13,13 @@ from torch.distributed.tensor import DTensor, Shard
 
 from planner.native.meshes import Meshes
 from planner.plans.plan import Plan
+from planner.runtime.kernels.table import DTYPES
 
 _TOLERATED_PADDING = 0.02
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def compute_dtype(plan: Plan) -> torch.dtype:
-    return _DTYPES[plan.job.precision]
+    return DTYPES[plan.job.precision]
 
 
 class _Group(NamedTuple):
@@ -35,18 +35,20 @@ class DataParallel:
         self._root: Any = root
         self._plan, self._meshes, self._groups = plan, meshes, list[_Group]()
         self._dtype, engine = compute_dtype(plan), plan.engine
-        wide = "mixed_precision" in engine.passes
-        self._stored_dtype = torch.float32 if wide else self._dtype
-        self._reduce_dtype = torch.float32 if wide and engine.fp32_reduction else self._dtype
-        self._accumulation_dtype = torch.float32 if wide and engine.fp32_accumulation else self._reduce_dtype
+        has_master_weights = "mixed_precision" in engine.passes
+        self._stored_dtype = torch.float32 if has_master_weights else self._dtype
+        self._reduce_dtype = torch.float32 if has_master_weights and engine.fp32_reduction else self._dtype
+        self._accumulation_dtype = (
+            torch.float32 if has_master_weights and engine.fp32_accumulation else self._reduce_dtype
+        )
         if asked := plan.job.value("gradient_dtype"):
-            self._reduce_dtype = self._accumulation_dtype = _DTYPES[asked]
+            self._reduce_dtype = self._accumulation_dtype = DTYPES[asked]
         self._chunks = len(plan.placement.chunks_of[meshes.stage])
         self._backwards_left = Counter[int | None]()
         self._offloads = "parameters" in plan.job.value("offload")
 
     def cast(self, module: nn.Module) -> None:
-        """Weights that train are kept in full precision, and frozen ones as they are used."""
+        """Keep weights that train in the optimizer's dtype, and frozen ones in the dtype that they compute in."""
         for weight in module.parameters():
             if weight.is_floating_point() and not isinstance(weight, DTensor):
                 weight.data = weight.data.to(self._stored_dtype if weight.requires_grad else self._dtype).contiguous()
@@ -70,13 +72,14 @@ class DataParallel:
             group.module.set_unshard_in_backward(False)  # its gradient needs only the ids
         if experts:
             # An expert has the tokens of several ranks, so the mean over its own copies is too large.
-            group.module.set_all_reduce_hook(lambda gradient: gradient.mul_(mesh.size() / self._meshes.sharers))
+            group.module.set_all_reduce_hook(lambda gradient: gradient.mul_(mesh.size() / self._meshes.gradient_ranks))
 
     @contextmanager
     def step(self, micro_batches: int) -> Iterator[None]:
-        """Within this, call `before_backward` each time. Outside it, every backward pass reduces its gradients."""
+        """Accumulate over micro-batches, each of which calls `before_backward`. Outside this, each pass reduces."""
         chunks = self._plan.placement.chunks_of[self._meshes.stage]
         self._backwards_left = Counter({None: micro_batches * len(chunks)} | dict.fromkeys(chunks, micro_batches))
+        self.free_weights()  # a call of the module that no backward pass followed has left old weights gathered
         for group in self._groups:
             self._configure(group, is_last=False)
         try:
@@ -97,7 +100,7 @@ class DataParallel:
                 self._configure(group, is_last=True)
 
     def reduce_now(self) -> None:
-        """Reduce the gradients of backward passes that were split, as PyTorch's own stages do after the last."""
+        """Reduce the gradients that remain and wait for all reductions, as FSDP does after a last backward pass."""
         for group in self._groups:
             self._configure(group, is_last=True)
         self._root._get_fsdp_state()._root_post_backward_final_callback()
@@ -123,7 +126,7 @@ class DataParallel:
 
 
 def _least_padded(shards: int, weight: nn.Parameter) -> Shard:
-    """FSDP pads the first dimension to a multiple of the ranks, which would make 256 experts of 8."""
+    """Choose the dimension to shard. FSDP pads the first, which on 256 ranks would turn 8 experts into 256."""
     shape = weight.to_local().shape if isinstance(weight, DTensor) else weight.shape
     placements: Any = weight.placements if isinstance(weight, DTensor) else ()
     cut = {each.dim for each in placements if hasattr(each, "dim")}

@@ -17,7 +17,7 @@ from planner.native.regions import placement_of
 from planner.trainers.native_modules import Cut
 
 
-def spread_experts(experts: Any, cuts: dict[str, Cut | None], meshes: Meshes) -> None:
+def distribute_experts(experts: Any, cuts: dict[str, Cut | None], meshes: Meshes) -> None:
     """Keep this rank's experts, and send the tokens to theirs. `cuts` says how etp cuts each weight."""
     from transformers.distributed.expert_parallel import EpDispatchExpertsParallel
 
@@ -35,7 +35,7 @@ def spread_experts(experts: Any, cuts: dict[str, Cut | None], meshes: Meshes) ->
 
 
 def _own_tokens(rank: int, ranks: int, forward: Forward, x: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
-    """Ranks that have the same tokens each send a part of them, and the results are added up."""
+    """Ranks that have the same tokens each send a part of them. Their results are added up later."""
     start, stop = (len(x) * at // ranks for at in (rank, rank + 1))
     return F.pad(forward(*(each[start:stop] for each in (x, *routing))), (0, 0, start, len(x) - stop))
 
@@ -74,7 +74,7 @@ class _WithGradient(torch.autograd.Function):
         return gradient * ctx.factor, None, ctx.one
 
 
-def carrying(x: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+def with_auxiliary_loss(x: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
     """Make a stage's own term of the loss part of the backward pass that starts from its result."""
     carrier: torch.Tensor = _WithGradient.apply(x, 1.0, loss)  # type: ignore[no-untyped-call]
     return carrier
@@ -112,7 +112,7 @@ class BalancingLoss:
                 "sharded.module(**batch), which takes it for each replica."
             )
 
-    def listen(self) -> None:
+    def start_recording(self) -> None:
         self._logits = []
 
     def finish_counting(self) -> None:
@@ -121,7 +121,7 @@ class BalancingLoss:
         self._is_counted = True
 
     def term(self, real: torch.Tensor, is_only_pass: bool) -> torch.Tensor:
-        """Return the share of the loss of the routers that have run since `listen`. `real` is 0 for padding."""
+        """Return the loss of the routers that have run since `start_recording`. `real` is 0 for padding."""
         recorded, self._logits = self._logits or [], None
         real, probabilities = real.flatten().float(), torch.zeros_like(self._counts[:-1])
         for logits in recorded:

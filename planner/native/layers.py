@@ -10,10 +10,10 @@ from torch import nn
 from torch.autograd.graph import save_on_cpu
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-from planner.native.patching import Forward, with_activation, wrap_forward
+from planner.native.patching import CallingInstead, Forward, replaced, with_activation, wrap_forward
 
 
 def recompute(layer: nn.Module, mode: str, offloads: bool) -> None:
@@ -43,19 +43,13 @@ def _recomputed_from_host(forward: Forward, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _recomputed(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    # PyTorch replays the dropout only of the GPUs that it finds among the positional arguments, so these have them all.
+    return checkpoint(lambda named, *given: forward(*given, **named), kwargs, *args, use_reentrant=False)
 
 
 def _with_attention_recomputed(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    with _RecomputedAttention():
+    with CallingInstead(F.scaled_dot_product_attention, partial(_recomputed, F.scaled_dot_product_attention)):
         return forward(*args, **kwargs)
-
-
-class _RecomputedAttention(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.scaled_dot_product_attention:
-            return _recomputed(function, *args, **kwargs or {})
-        return function(*args, **kwargs or {})
 
 
 def compile_layer(layer: nn.Module, has_dtensors: bool) -> None:
@@ -63,19 +57,33 @@ def compile_layer(layer: nn.Module, has_dtensors: bool) -> None:
     layer.forward = torch.compile(layer.forward, dynamic=False if has_dtensors else None)
 
 
-def share_statistics(norm: nn.Module, mesh: DeviceMesh, is_filler: Callable[[], bool]) -> None:
+def share_statistics(norm: nn.Module, mesh: DeviceMesh, is_dummy: Callable[[], bool]) -> None:
     """Make a batch norm take its statistics over the ranks of a mesh. PyTorch's `SyncBatchNorm` needs a GPU."""
-    wrap_forward(norm, partial(_batch_norm, norm, mesh, is_filler))
+    if type(norm) is nn.SyncBatchNorm:  # it would take them over all ranks, whatever their stage
+        vars(norm)["forward"] = partial(_BatchNorm.forward, norm)
+    wrap_forward(norm, partial(_with_shared_statistics, norm, mesh, is_dummy))
 
 
-def _batch_norm(norm: Any, mesh: DeviceMesh, is_filler: Callable[[], bool], _: Forward, x: torch.Tensor) -> Any:
+def _with_shared_statistics(
+    norm: Any, mesh: DeviceMesh, is_dummy: Callable[[], bool], forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Replace only the normalisation, since a subclass may add to it, and keep `forward` from counting the batch."""
+    normalised = partial(_batch_norm, norm, norm.num_batches_tracked, mesh, is_dummy())
+    with (
+        replaced(norm._buffers, "num_batches_tracked", None),
+        CallingInstead(F.batch_norm, lambda x, *_, **__: normalised(x)),
+    ):
+        return forward(*args, **kwargs)
+
+
+def _batch_norm(norm: Any, batches: torch.Tensor, mesh: DeviceMesh, is_dummy: bool, x: torch.Tensor) -> Any:
     per_channel = (-1, *[1] * (x.ndim - 2))
     mean, variance = norm.running_mean, norm.running_var
     if norm.training or mean is None:
-        mean, variance, count = _statistics(x, mesh, is_filler())
+        mean, variance, count = _statistics(x, mesh, is_dummy)
         is_recomputed = torch._C._current_graph_task_id() != -1
         if norm.training and norm.running_mean is not None and not is_recomputed:
-            _track(norm, mean.detach(), variance.detach() * count / (count - 1).clamp(min=1), count > 0)
+            _track(norm, batches, mean.detach(), variance.detach() * count / (count - 1).clamp(min=1), count > 0)
     scale = torch.rsqrt(variance + norm.eps)
     if norm.weight is not None:
         scale = scale * norm.weight
@@ -83,10 +91,10 @@ def _batch_norm(norm: Any, mesh: DeviceMesh, is_filler: Callable[[], bool], _: F
     return torch.addcmul(shift.view(per_channel), x, scale.view(per_channel)).to(x.dtype)
 
 
-def _statistics(x: torch.Tensor, mesh: DeviceMesh, is_filler: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Return the mean, the variance and the count of each channel. Sums in float64 keep the variance."""
+def _statistics(x: torch.Tensor, mesh: DeviceMesh, is_dummy: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the mean, the variance and the count of each channel. The sums are in float64, for precision."""
     variance, mean = torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)
-    mean, count = mean.double(), 0 if is_filler else x.numel() // x.shape[1]
+    mean, count = mean.double(), 0 if is_dummy else x.numel() // x.shape[1]
     terms = count * torch.stack([mean, variance + mean.square(), torch.ones_like(mean)])
     total = DTensor.from_local(terms, mesh, [Partial()], run_check=False)
     sums, squares, counts = total.full_tensor(grad_placements=[Partial()])
@@ -95,8 +103,10 @@ def _statistics(x: torch.Tensor, mesh: DeviceMesh, is_filler: bool) -> tuple[tor
     return mean.float(), (squares / counts.clamp(min=1) - mean.square()).float(), counts[0].float()
 
 
-def _track(norm: Any, mean: torch.Tensor, variance: torch.Tensor, has_samples: torch.Tensor) -> None:
-    norm.num_batches_tracked += has_samples
-    momentum = 1 / norm.num_batches_tracked.clamp(min=1) if norm.momentum is None else norm.momentum
+def _track(
+    norm: Any, batches: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor, has_samples: torch.Tensor
+) -> None:
+    batches += has_samples
+    momentum = 1 / batches.clamp(min=1) if norm.momentum is None else norm.momentum
     for running, seen in ((norm.running_mean, mean), (norm.running_var, variance)):
         running += (momentum * has_samples * (seen - running)).to(running.dtype)

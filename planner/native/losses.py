@@ -1,6 +1,5 @@
 """A micro-batch's loss: the module's own, or the plan's for a module that has none."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, cast
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from cluster_specs.inputs.errors import InputError
 from planner.native.batches import next_tokens
+from planner.native.model import takes_argument
 from planner.native.patching import Forward, replaced
 from planner.native.regions import from_piece
 from planner.plans.plan import Plan
@@ -33,8 +33,8 @@ _PLANNED: dict[str, Callable[[torch.Tensor, Any], torch.Tensor]] = {
 def loss_runner(root: nn.Module, plan: Plan, mesh: DeviceMesh | None) -> Forward:
     """Return the function of a module's `forward` and its arguments that gives the loss."""
     if (kernel := plan.job.value("loss_kernel")) != "plain":
-        return _InStretches(root, plan, mesh, chunked=kernel == "chunked")
-    takes_labels = "labels" in inspect.signature(root.forward).parameters
+        return _LossInChunks(root, plan, mesh, chunked=kernel == "chunked")
+    takes_labels = takes_argument(root, "labels")
     return partial(_plain_loss, plan.graph.loss_name, plan.graph.label is not None, takes_labels)
 
 
@@ -54,8 +54,8 @@ def _plain_loss(
     return _PLANNED[name](tensors[0].float(), labels)
 
 
-class _InStretches:
-    """A decoder's loss, a few tokens at a time. If it is `chunked`, so are the logits, which are then never whole."""
+class _LossInChunks:
+    """Takes a decoder's loss a few tokens at a time. If it is `chunked`, it computes the logits in that way too."""
 
     def __init__(self, root: Any, plan: Plan, mesh: DeviceMesh | None, chunked: bool) -> None:
         self._head = root.get_output_embeddings()
@@ -74,8 +74,10 @@ class _InStretches:
         with replaced(vars(self._head), "forward", partial(self._instead_of_head, targets, found)):
             logits = forward(*args, **kwargs | {"labels": None}).logits
         loss, probe = found
-        if not self._is_checked and not torch.allclose(logits.float(), self._finished(probe).float(), rtol=0.02):
-            raise InputError("the module changes its logits in a way that the plan lacks. Use --loss-kernel plain.")
+        if not self._is_checked and not torch.allclose(
+            logits.float(), self._scaled_and_capped(probe).float(), rtol=0.02
+        ):
+            raise InputError("the module scales or caps its logits unlike the plan. Plan with --loss-kernel plain.")
         self._is_checked = True
         return loss
 
@@ -90,29 +92,31 @@ class _InStretches:
         if isinstance(x, DTensor):
             x = x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
             weights = [weight.to_local() for weight in weights]
-        found.append(self._summed(lambda *given: self._finished(F.linear(*given)), targets, classes, x, *weights))
+        found.append(
+            self._summed(lambda *given: self._scaled_and_capped(F.linear(*given)), targets, classes, x, *weights)
+        )
         found.append(x.new_tensor([[[-3.0, 0.5, 40.0]]]))
         return found[-1].clone()
 
-    def _finished(self, logits: torch.Tensor) -> torch.Tensor:
+    def _scaled_and_capped(self, logits: torch.Tensor) -> torch.Tensor:
         logits = logits if self._gain == 1 else logits * self._gain
         return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
     def _summed(self, logits_of: Forward, targets: torch.Tensor, classes: int, *operands: torch.Tensor) -> torch.Tensor:
         count = (targets != IGNORED).sum()
 
-        def term(stretch: slice, *given: torch.Tensor) -> torch.Tensor:
-            logits, labels = logits_of(*given).contiguous(), targets[:, stretch].contiguous()
+        def term(tokens: slice, *given: torch.Tensor) -> torch.Tensor:
+            logits, labels = logits_of(*given).contiguous(), targets[:, tokens].contiguous()
             if self._mesh:
                 logits = from_piece(logits, self._mesh, Cut(-1), classes)
             loss = self._own_loss(logits, labels, vocab_size=classes, num_items_in_batch=count, shift_labels=labels)
             return loss.to_local() if isinstance(loss, DTensor) else loss
 
-        total = _SumOverStretches.apply(term, torch.is_grad_enabled(), *operands)  # type: ignore[no-untyped-call]
+        total = _SumOverChunks.apply(term, torch.is_grad_enabled(), *operands)  # type: ignore[no-untyped-call]
         return cast(torch.Tensor, total)
 
 
-class _SumOverStretches(torch.autograd.Function):
+class _SumOverChunks(torch.autograd.Function):
     """Differentiates each term at once, so that what it saved is freed before the next."""
 
     @staticmethod
@@ -120,17 +124,17 @@ class _SumOverStretches(torch.autograd.Function):
         needed = [differentiates and need for need in ctx.needs_input_grad[2:]]
         ctx.gradients = [torch.zeros_like(each) if need else None for each, need in zip((x, *weights), needed)]
         total, length = x.new_zeros((), dtype=torch.float32), -(-x.shape[1] // CHUNKS)
-        for stretch in (slice(start, start + length) for start in range(0, x.shape[1], length)):
-            given = [each.detach().requires_grad_(need) for each, need in zip((x[:, stretch], *weights), needed)]
+        for tokens in (slice(start, start + length) for start in range(0, x.shape[1], length)):
+            given = [each.detach().requires_grad_(need) for each, need in zip((x[:, tokens], *weights), needed)]
             with torch.set_grad_enabled(any(needed)):
-                loss = term(stretch, *given)
+                loss = term(tokens, *given)
             if any(needed):
                 # Backward adds into `grad`, so the weights' gradients need no second buffer.
                 for weight, gradient in zip(given[1:], ctx.gradients[1:]):
                     weight.grad = gradient
                 loss.backward()
                 if needed[0]:
-                    ctx.gradients[0][:, stretch] = given[0].grad
+                    ctx.gradients[0][:, tokens] = given[0].grad
             total += loss.detach()
         return total
 

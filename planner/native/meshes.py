@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from planner.plans.plan import Plan
+from planner.runtime.ranks import group_along
 from spmd_rules.mesh import Axes
 
 
@@ -19,8 +20,8 @@ class Meshes:
         place = list(plan.mesh.devices())[dist.get_rank()]
         self.stage = place.get("pp", 0)
         self.data_rank, self.data_ranks = plan.mesh.index(dp, place), plan.mesh.size(dp)
-        self.tp, self.sharers = plan.mesh.size(tp), plan.mesh.size(dp + cp)
-        """`sharers` counts the ranks of a stage that hold different tokens, over which FSDP takes the mean."""
+        self.tp, self.gradient_ranks = plan.mesh.size(tp), plan.mesh.size(dp + cp)
+        """`gradient_ranks` counts the ranks of a stage that hold different tokens, over which FSDP takes the mean."""
 
         self._dense, self._routed = {}, {}
         for shards in sorted({chunk.zero > 0 for chunk in plan.chunks}):
@@ -32,10 +33,10 @@ class Meshes:
         self.tensor = dense["tp"] if tp else None
         self.pipeline = dense["pp"] if pp else None
         self.experts = routed[("ep", "etp") if etp else "ep"] if routed else None
-        self.single = routed["single"] if routed else None
+        self.single = routed["single"] if routed else None  # this rank alone, for transformers' experts without tp
         self.context = self._grouped({"others": pp + dp + tp, "cp": cp})["cp"] if cp else None
         self.data = self._grouped({"others": pp + tp, "data": self._in_order(dp + cp)})["data"]
-        self._holders: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._groups_of_stages: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     def fsdp(self, zero: int, experts: bool = False) -> DeviceMesh:
         """Return the ranks that hold the same piece of a weight. Without ZeRO, each shards over itself alone."""
@@ -44,11 +45,9 @@ class Meshes:
 
     def group_of_stages(self, stages: tuple[int, ...]) -> dist.ProcessGroup:
         """Return the ranks that have this one's place in the given stages. All ranks must ask for it."""
-        if stages not in self._holders:
-            others = tuple(axis for axis in self._mesh.names if axis != "pp")
-            members = self._ranks([others, ("pp",)])[:, list(stages)]
-            self._holders[stages] = dist.new_subgroups_by_enumeration(members.tolist())[0]
-        return self._holders[stages]
+        if stages not in self._groups_of_stages:
+            self._groups_of_stages[stages] = group_along(self._mesh, ("pp",), stages)
+        return self._groups_of_stages[stages]
 
     def _axes(self, role: str) -> Axes:
         return self._in_order(self._mesh.axes(role))

@@ -1,7 +1,8 @@
 """The user's module, seen through the plan's names: its layers, and which stage holds each."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,9 +22,16 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return inner.get_base_model() if hasattr(module, "get_base_model") else module
 
 
-def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """List the parameters and buffers, and tied ones under each of their names."""
-    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+def tied_names(tensors: Iterable[tuple[str, torch.Tensor]]) -> list[list[str]]:
+    """List the names of each tensor that has several."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, x in tensors:
+        names[id(x)].append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def takes_argument(module: nn.Module, name: str) -> bool:
+    return name in inspect.signature(module.forward).parameters
 
 
 class Unit(NamedTuple):
@@ -35,7 +43,7 @@ class Unit(NamedTuple):
     recompute: str
 
 
-class Outline:
+class ModuleMap:
     """Where the plan puts each part of a module. Make it before the module is changed."""
 
     def __init__(self, root: nn.Module, plan: Plan) -> None:
@@ -50,14 +58,12 @@ class Outline:
         places = {plain_name(name): positions for name, positions in weight_places(graph).items()}
         self.chunks_of: dict[str, list[int]] = {}
         """The chunks that read each parameter, by its name in the module. One that no chunk reads is on the last."""
-        names: dict[int, list[str]] = defaultdict(list)
-        for name, weight in root.named_parameters(remove_duplicate=False):
-            names[id(weight)].append(name)
+        for name, _ in root.named_parameters(remove_duplicate=False):
             positions = places.get(plain_name(name)) or [
                 unit.position for unit in self.units if is_within(name, unit.path)
             ]
             self.chunks_of[name] = [layers[position][0] for position in positions or [-1]]
-        self.ties = [group for group in names.values() if len(group) > 1]
+        self.ties = tied_names(root.named_parameters(remove_duplicate=False))
 
     def stages_of(self, *names: str) -> tuple[int, ...]:
         return tuple(sorted({self._stage_of[chunk] for name in names for chunk in self.chunks_of[name]}))
@@ -67,7 +73,7 @@ class Outline:
 
 
 def _called_modules(root: nn.Module, path: str) -> Iterator[str]:
-    """A container is never called, so its children stand for it."""
+    """Yield this path, or those of its children if it is a container, which is never called."""
     try:
         module = root.get_submodule(path)
     except AttributeError:  # the name of a weight may have a dot in it that is no submodule's

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 Forward = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -35,6 +36,17 @@ def replaced(holder: MutableMapping[str, Any], key: str, value: Any) -> Iterator
             holder[key] = before
         else:
             del holder[key]
+
+
+class CallingInstead(TorchFunctionMode):
+    """Within this, a call of one of PyTorch's functions goes to a replacement, which may call the function itself."""
+
+    def __init__(self, function: Forward, replacement: Forward) -> None:
+        super().__init__()
+        self._function, self._replacement = function, replacement
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._replacement if function is self._function else function)(*args, **kwargs or {})
 
 
 def with_activation(change: Callable[[torch.Tensor], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

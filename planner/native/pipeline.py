@@ -17,6 +17,7 @@ from planner.native.regions import as_dtensor, from_piece, own_indices, placemen
 from planner.native.stages import Stage
 from planner.native.tensor_parallel import stream_of
 from planner.plans.plan import Plan
+from planner.runtime.ranks import connect
 from planner.trainers.native_limits import splits_backward
 from planner.trainers.native_modules import handed_over
 
@@ -44,7 +45,7 @@ class Link:
         self._shapes: dict[tuple[torch.Size, ...], tuple[int, ...]] = {}
 
     def shape(self, micro_batch: MicroBatch) -> tuple[int, ...]:
-        """The plan tells the shape if only the batch and the sequence differ from its own, and else the module."""
+        """Take the shape from the plan if only the batch and the sequence differ from it, or else from the module."""
         given, (planned, *others) = tuple(micro_batch.first.shape), self._plan.graph.inputs
         sizes = {**self._plan.sizes, **{dim[0]: n for dim, n in zip(planned.dims, given) if dim in ((BATCH,), (SEQ,))}}
         if planned.shape(sizes) == given and all(other.dims == planned.dims for other in others):
@@ -92,6 +93,8 @@ class Pipeline:
     ) -> None:
         self.root, self.run_chunk, self.before_backward = root, run, before_backward
         self._plan, self._meshes = plan, meshes
+        assert meshes.pipeline
+        connect(meshes.pipeline.get_group(), meshes.device)  # PyTorch does not, for stages whose shapes are declared
         self.links = {chunk: Link(plan, chunk, meshes, stage) for chunk in range(1, len(plan.chunks))}
         self.splits_backward = splits_backward(plan)
         self.micro_batches: Sequence[MicroBatch] = ()
@@ -101,7 +104,7 @@ class Pipeline:
         key = len(micro_batches), differentiates
         if key not in self._schedules:
             self._schedules[key] = self._schedule(*key)
-        # The schedule deals out only their numbers, since the micro-batches may differ in size.
+        # The schedule is given only their numbers, since the micro-batches may differ in size.
         self.micro_batches, numbers = micro_batches, torch.arange(len(micro_batches), device="cpu")
         try:
             step = self._schedules[key].step if differentiates else self._schedules[key].eval
@@ -112,14 +115,11 @@ class Pipeline:
             self.micro_batches = ()
 
     def _schedule(self, micro_batches: int, differentiates: bool) -> Any:
-        plan = self._plan
-        name = (
-            "1f1b"
-            if plan.schedule == "zero-bubble" and not (self.splits_backward and differentiates)
-            else plan.schedule
-        )
+        plan, name = self._plan, self._plan.schedule
+        if name == "zero-bubble" and not (self.splits_backward and differentiates):
+            name = "1f1b"
         if name == "1f1b" and (micro_batches < plan.degree("pp") or not differentiates):
-            name = "gpipe"  # which it then amounts to
+            name = "gpipe"  # the order is then the same, and PyTorch's 1F1B needs a micro-batch for each stage
         stages = [_Stage(self, chunk, self._meshes) for chunk in plan.placement.chunks_of[self._meshes.stage]]
         takes_several = issubclass(_SCHEDULES[name], pipelining.schedules.PipelineScheduleMulti)
         return _SCHEDULES[name](stages if takes_several else stages[0], micro_batches, _own_result, scale_grads=False)

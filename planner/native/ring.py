@@ -5,16 +5,14 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from planner.runtime.kernels.attention import FLASH
+
 _TOKENS = 2
-_aten = torch.ops.aten
-# The flash kernel of each device, forward and backward.
-_KERNELS = {
-    "cpu": (
-        _aten._scaled_dot_product_flash_attention_for_cpu,
-        _aten._scaled_dot_product_flash_attention_for_cpu_backward,
-    ),
-    "cuda": (_aten._scaled_dot_product_flash_attention, _aten._scaled_dot_product_flash_attention_backward),
-}
+
+
+def flash_takes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+    """Tell whether the device's flash kernel takes these. On a GPU it has no fp32, for example."""
+    return k.shape == v.shape and FLASH[q.device.type].takes(q)
 
 
 def ring_attention(mesh: DeviceMesh, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> Any:
@@ -28,7 +26,7 @@ class _Ring(torch.autograd.Function):
         from torch.distributed.tensor.experimental._context_parallel import _attention as ring
 
         ring.set_rotate_method("alltoall")  # from neighbour to neighbour; its default gathers all keys
-        kernel, _ = _KERNELS[operands[0].device.type]
+        kernel = FLASH[operands[0].device.type].forward
         q, k, v = operands
         mixed, logsumexp, *_ = ring._templated_ring_attention(
             mesh.get_group(), _TOKENS, kernel, q, k, v, True, scale=scale
@@ -50,8 +48,6 @@ class _Ring(torch.autograd.Function):
 
 
 def _backward_kernel(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **given: Any) -> Any:
-    if query.device.type == "cuda":  # this kernel also serves packed sequences and dropout, neither of which is here
-        seed = torch.zeros(2, dtype=torch.uint64, device=query.device)
-        given |= {"cum_seq_q": None, "cum_seq_k": None, "max_q": query.shape[_TOKENS], "max_k": key.shape[_TOKENS]}
-        given |= {"philox_seed": seed, "philox_offset": seed[0]}
-    return _KERNELS[query.device.type][1](query=query, key=key, value=value, **given)
+    """The ring passes everything by the names that PyTorch's kernels have for it."""
+    rest = (given[name] for name in ("out", "logsumexp", "dropout_p", "is_causal"))
+    return FLASH[query.device.type].backward(given["grad_out"], query, key, value, *rest, scale=given["scale"])

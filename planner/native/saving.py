@@ -19,13 +19,13 @@ def checkpoint_entry(x: Any) -> Any:
     """Describe a tensor so that `torch.distributed.checkpoint` finds its true place, even if it is cut in groups."""
     if not isinstance(x, DTensor):
         return x
-    stretches = _stretches(x)
-    if all(len(own) <= 1 for own in stretches) and not any(hasattr(each, "split_factor") for each in x.placements):
+    ranges = _held_ranges(x)
+    if all(len(own) <= 1 for own in ranges) and not any(hasattr(each, "split_factor") for each in x.placements):
         return x.detach()
-    return in_blocks(x, _boxes(stretches))
+    return in_blocks(x, _boxes(ranges))
 
 
-def _stretches(x: DTensor) -> list[list[range]]:
+def _held_ranges(x: DTensor) -> list[list[range]]:
     """For each dimension, list the indices that this rank holds. FSDP shards last, though its axes come first."""
     indices = [torch.arange(size, device="cpu") for size in x.shape]
     mesh = x.device_mesh
@@ -41,29 +41,30 @@ def _stretches(x: DTensor) -> list[list[range]]:
     return [[range(int(run[0]), int(run[-1]) + 1) for run in own if len(run)] for own in runs]
 
 
-def _boxes(stretches: list[list[range]]) -> Iterator[Box]:
+def _boxes(ranges: list[list[range]]) -> Iterator[Box]:
     """Yield each block's start in the whole, and its window in the piece."""
-    if not stretches:
+    if not ranges:
         yield (), ()
         return
     offset = 0
-    for stretch in stretches[0]:
-        for start, window in _boxes(stretches[1:]):
-            yield (stretch.start, *start), (slice(offset, offset + len(stretch)), *window)
-        offset += len(stretch)
+    for part in ranges[0]:
+        for start, window in _boxes(ranges[1:]):
+            yield (part.start, *start), (slice(offset, offset + len(part)), *window)
+        offset += len(part)
 
 
-def whole_state(module: nn.Module, meshes: Meshes, only_trained: bool) -> dict[str, torch.Tensor]:
+def whole_state(module: nn.Module, meshes: Meshes, only_adapters: bool) -> dict[str, torch.Tensor]:
     """Gather the state dict into the host memory of rank 0, a tensor at a time. The other ranks get an empty one."""
-    trained = {name for name, weight in module.named_parameters(remove_duplicate=False) if weight.requires_grad}
-    line = dist.get_process_group_ranks(meshes.pipeline.get_group()) if meshes.pipeline else [dist.get_rank()]
+    weights = module.named_parameters(remove_duplicate=False) if only_adapters else ()
+    left_out = {name for name, weight in weights if not weight.requires_grad and ".lora_" not in name}
+    stage_ranks = dist.get_process_group_ranks(meshes.pipeline.get_group()) if meshes.pipeline else [dist.get_rank()]
     state = {}
     for name, x in module.state_dict().items():
-        if name in trained or not only_trained:
+        if name not in left_out:
             whole = _gathered(x.to(meshes.device))
-            if line[0] == 0:
+            if stage_ranks[0] == 0:
                 state[name] = whole.to("cpu", copy=True)
-    for sender in line[1:] if line[0] == 0 else ():
+    for sender in stage_ranks[1:] if stage_ranks[0] == 0 else ():
         if dist.get_rank() == sender:
             dist.send_object_list([{name: (x.shape, x.dtype) for name, x in state.items()}], 0)
             for name in list(state):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import _init_optim_state
 from torch.distributed.tensor import DTensor
 
 from cluster_specs.inputs.errors import InputError
@@ -17,7 +16,8 @@ from cluster_specs.inputs.files import PathLike
 from planner.native.meshes import Meshes
 from planner.native.model import unwrapped
 from planner.native.saving import checkpoint_entry, whole_state, write_pretrained
-from planner.native.step import Stepper
+from planner.native.step import StepRunner
+from planner.runtime.checkpoints import complete_state
 from planner.runtime.parameters import local_of
 
 
@@ -39,29 +39,24 @@ class ShardedModel:
         module: nn.Module,
         skeleton: nn.Module,
         meshes: Meshes,
-        stepper: Stepper,
-        names: list[list[str]],
+        runner: StepRunner,
+        tied_names: list[list[str]],
         ties: list[Tie],
     ) -> None:
-        self.module, self.device = module, meshes.device
+        self.module, self._device = module, meshes.device
         self.data_rank, self.data_ranks = meshes.data_rank, meshes.data_ranks
-        self._skeleton, self._meshes, self._stepper, self._tied_names, self._ties = (
-            skeleton,
-            meshes,
-            stepper,
-            names,
-            ties,
-        )
+        self._skeleton, self._meshes, self._runner = skeleton, meshes, runner
+        self._tied_names, self._ties = tied_names, ties
         self._weights = dict(unwrapped(module).named_parameters())  # while FSDP has gathered one, the module hides it
 
     def forward_backward(self, batch: Any) -> torch.Tensor:
         """Add the gradients of this replica's share of a batch to `.grad`, and return the loss of the whole batch."""
         with self._adding_tied_gradients():
-            return self._stepper.run(batch, differentiates=True)
+            return self._runner.run(batch, differentiates=True)
 
     def evaluate(self, batch: Any) -> torch.Tensor:
         """Return the same loss, without gradients. `module.eval()` turns dropout off."""
-        return self._stepper.run(batch, differentiates=False)
+        return self._runner.run(batch, differentiates=False)
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
@@ -69,11 +64,11 @@ class ShardedModel:
         holders = {id(tie.weight): tie.group.size() for tie in self._ties}
         weights = [weight for weight in self._weights.values() if weight.grad is not None]
         pieces = [local_of(weight.grad) for weight in weights if weight.grad is not None]
-        squares = torch.zeros((), device=self.device)
+        squares = torch.zeros((), device=self._device)
         if pieces:
             norms = torch.stack(torch._foreach_norm(pieces, dtype=torch.float32))
             copies = norms.new_tensor([_copies(weight) * holders.get(id(weight), 1) for weight in weights])
-            squares += (norms.square() / copies).sum().to(self.device)
+            squares += (norms.square() / copies).sum().to(self._device)
         dist.all_reduce(squares)
         norm = squares.sqrt()
         if pieces:
@@ -82,7 +77,7 @@ class ShardedModel:
 
     def training_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Return the weights and the optimizer's tensors, for `torch.distributed.checkpoint` to save or load into."""
-        _init_optim_state(optimizer)  # gives a fresh optimizer its state, for a checkpoint to fill
+        complete_state(optimizer)
         first_names = {name: names[0] for names in self._tied_names for name in names}
         states = {first_names.get(name, name): optimizer.state.get(x, {}) for name, x in self._weights.items()}
         return {
@@ -93,10 +88,10 @@ class ShardedModel:
     def save_pretrained(self, folder: PathLike) -> None:
         """Write the whole model from rank 0, as its own `save_pretrained` would, or a peft model's adapter."""
         is_adapted = unwrapped(self.module) is not self.module
-        state, failure = whole_state(self.module, self._meshes, only_trained=is_adapted), [""]
+        state, failure = whole_state(self.module, self._meshes, only_adapters=is_adapted), [""]
         if dist.get_rank() == 0:
-            for name in {"generation_config"} & vars(self.module).keys():
-                setattr(self._skeleton, name, getattr(self.module, name))
+            if "generation_config" in vars(self.module):  # the user may have replaced it since the copy was made
+                self._skeleton.generation_config = self.module.generation_config
             try:
                 write_pretrained(self._skeleton, state, Path(folder).expanduser(), self._tied_names)
             except OSError as error:
@@ -107,7 +102,7 @@ class ShardedModel:
 
     @contextmanager
     def _adding_tied_gradients(self) -> Iterator[None]:
-        """Gradients of earlier batches have been added over the stages already, so they are set aside."""
+        """Add up the stages' gradients of tied weights. Those of earlier batches, sums already, are set aside."""
         ties = [tie for tie in self._ties if tie.weight.requires_grad]
         earlier = [tie.weight.grad for tie in ties]
         for tie in ties:
@@ -117,7 +112,7 @@ class ShardedModel:
             for tie in ties:
                 assert tie.weight.grad is not None
                 piece = local_of(tie.weight.grad)
-                dist.all_reduce(total := piece.to(self.device), group=tie.group)
+                dist.all_reduce(total := piece.to(self._device), group=tie.group)
                 piece.copy_(total)
         finally:
             for tie, gradient in zip(ties, earlier):
@@ -126,5 +121,6 @@ class ShardedModel:
 
 
 def _copies(weight: torch.Tensor) -> int:
+    """Count the ranks of a stage that hold the same piece of a weight."""
     assert isinstance(weight, DTensor)
     return prod(weight.device_mesh.size(axis) for axis, each in enumerate(weight.placements) if each.is_replicate())

@@ -9,21 +9,21 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from cluster_specs.inputs.errors import InputError
-from planner.native.model import Outline, Unit
+from planner.native.model import ModuleMap, Unit
 from planner.native.patching import Arguments, replaced, with_activation, with_result
 from planner.plans.plan import Plan
 from planner.trainers.native_modules import parent_of
 
 
-class Handover(BaseException):
-    """Ends a forward pass where the next chunk begins. It is no `Exception`, which the module's code might catch."""
+class EndOfChunk(BaseException):
+    """Ends a forward pass where the next chunk begins. The module's code might catch an `Exception`."""
 
     def __init__(self, activation: torch.Tensor) -> None:
         self.activation = activation
 
 
 class StandIn(nn.Module):
-    """Has no weights, and returns NaNs of the right shapes. A result that depends on them cannot go unnoticed.
+    """Replaces another chunk's submodule. A repeated layer returns its input, and any other NaNs of the right shape.
 
     The code around it may still read the attributes of the submodule that it replaces, such as a weight's dtype.
     """
@@ -45,7 +45,7 @@ class StandIn(nn.Module):
             self._results[key] = self._result(args, kwargs)
         if self._keeps_shape:
             return with_result(lambda _: given[0], self._results[key])
-        return tree_map_only(torch.Tensor, self._poisoned, self._results[key])
+        return tree_map_only(torch.Tensor, self._nans_like, self._results[key])
 
     def _result(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = _on_meta((args, kwargs))
@@ -57,7 +57,7 @@ class StandIn(nn.Module):
                 return None
             raise
 
-    def _poisoned(self, x: torch.Tensor) -> torch.Tensor:
+    def _nans_like(self, x: torch.Tensor) -> torch.Tensor:
         return torch.full_like(x, torch.nan if x.is_floating_point() else 0, device=self._device)
 
 
@@ -65,21 +65,23 @@ class Stage:
     """The part of a module that one rank keeps. Making it drops the rest."""
 
     def __init__(
-        self, root: nn.Module, skeleton: nn.Module, outline: Outline, plan: Plan, stage: int, device: torch.device
+        self, root: nn.Module, skeleton: nn.Module, module_map: ModuleMap, plan: Plan, stage: int, device: torch.device
     ) -> None:
-        self._root, self._skeleton, self._own = root, skeleton, outline.units_on(stage)
-        self._first = {unit.chunk: unit for unit in reversed(outline.units)}
+        self._root, self._skeleton, self._own = root, skeleton, module_map.units_on(stage)
+        self._first = {unit.chunk: unit for unit in reversed(module_map.units)}
         results: dict[Any, dict[Any, Any]] = {}
         self._stand_ins = {}
-        for unit in outline.units:
+        for unit in module_map.units:
             layer = plan.graph.layers[unit.position]
-            is_whole_layer = layer.block.repeated and sum(each.position == unit.position for each in outline.units) == 1
+            is_whole_layer = (
+                layer.block.repeated and sum(each.position == unit.position for each in module_map.units) == 1
+            )
             shared = results.setdefault(layer.block, {})
             self._stand_ins[unit] = StandIn(skeleton.get_submodule(unit.path), device, is_whole_layer, shared)
             if unit not in self._own:
                 root.set_submodule(unit.path, self._stand_ins[unit])
         for name, weight in list(root.named_parameters(remove_duplicate=False)):
-            if stage not in outline.stages_of(name):
+            if stage not in module_map.stages_of(name):
                 owner, key = root.get_submodule(parent_of(name)), name.rpartition(".")[2]
                 dtype = skeleton.get_parameter(name).dtype
                 del owner._parameters[key]
@@ -87,7 +89,7 @@ class Stage:
 
     @contextmanager
     def only(self, chunk: int, received: torch.Tensor | None) -> Iterator[None]:
-        """Within this the module's `forward` runs one chunk, and raises `Handover` at its end unless it is the last."""
+        """Within this, the module's `forward` runs one chunk. All but the last end by raising `EndOfChunk`."""
 
         def take(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
             return with_activation(lambda _: received, args, kwargs)
@@ -100,7 +102,7 @@ class Stage:
                 first = self._root.get_submodule(self._first[chunk].path)
                 stack.enter_context(first.register_forward_pre_hook(take, prepend=True, with_kwargs=True))
             if following := self._first.get(chunk + 1):
-                stack.enter_context(replaced(vars(self._stand_ins[following]), "forward", _hand_over))
+                stack.enter_context(replaced(vars(self._stand_ins[following]), "forward", _end_chunk))
             yield
         if following:
             raise InputError(f"the module never called {following.path}, where the plan's next stage begins.")
@@ -109,10 +111,10 @@ class Stage:
         """Find the shape of what a chunk receives, by running the whole module on the meta device."""
         args, kwargs = _on_meta((args, kwargs))
         try:
-            with replaced(vars(self._skeleton.get_submodule(self._first[chunk].path)), "forward", _hand_over):
+            with replaced(vars(self._skeleton.get_submodule(self._first[chunk].path)), "forward", _end_chunk):
                 self._skeleton(*args, **kwargs)
-        except Handover as handover:
-            return tuple(handover.activation.shape)
+        except EndOfChunk as end:
+            return tuple(end.activation.shape)
         raise InputError(f"the module never called {self._first[chunk].path}, where a stage of the plan begins.")
 
     def _standing_in(self, unit: Unit) -> Any:
@@ -124,9 +126,9 @@ def _on_meta(given: Arguments) -> Any:
     return tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), given)
 
 
-def _hand_over(*args: Any, **kwargs: Any) -> NoReturn:
+def _end_chunk(*args: Any, **kwargs: Any) -> NoReturn:
     def stop(x: torch.Tensor) -> NoReturn:
-        raise Handover(x)
+        raise EndOfChunk(x)
 
     with_activation(stop, args, kwargs)
     raise InputError("a stage begins with a submodule that takes no floats. Plan with --pp 1.")

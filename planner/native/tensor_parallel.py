@@ -6,20 +6,22 @@ a block takes any number of heads, the whole block is one region, which saves DT
 """
 
 import re
-from functools import cache, partial
-from itertools import count
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from random import Random
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.experimental import register_sharding
+from torch.distributed.tensor import DTensor, Replicate, _random, distribute_tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_map_only
 
 from planner.graph.ir import Graph, Tensor
+from planner.native.dtensor_rules import register_rules
 from planner.native.experts import router_classes, scale_router_gradient
 from planner.native.patching import Forward, with_result, wrap_forward
 from planner.native.regions import (
@@ -90,28 +92,44 @@ def _shared_input_weight(graph: Graph, tensor: Tensor) -> Tensor | None:
     return next((x for x in node.inputs if x.kind == "parameter"), None) if node.op.endswith("_norm") else None
 
 
+class DropoutSeeds:
+    """Seeds that the ranks of a tp mesh share, and that differ from those of other replicas and stages."""
+
+    def __init__(self, mesh: DeviceMesh, seed: int) -> None:
+        self._on_gpu, self._seeds = mesh.device_type == "cuda", Random(f"{seed} {int(mesh.mesh[0])}")
+        if self._on_gpu and not _random._rng_tracker:
+            # DTensor would make this at its first dropout, with a broadcast to all ranks, which hangs a pipeline.
+            _random._rng_tracker = _random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+
+    @contextmanager
+    def next(self) -> Iterator[None]:
+        """Draw random numbers from the next seed, and leave the user's generator as it was."""
+        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if self._on_gpu else []):
+            seed_with = torch.cuda.manual_seed if self._on_gpu else torch.default_generator.manual_seed
+            seed_with(self._seeds.getrandbits(63))
+            yield
+
+
 class TensorParallel:
     def __init__(self, root: nn.Module, plan: Plan, mesh: DeviceMesh, tied: set[str], seed: int) -> None:
         self._root, self._mesh, self._planned, self._tied = root, mesh, planned_weights(plan), tied
         self._has_blocks = is_decoder(plan.graph)
         self._shards = plan.degree("zero")
-        self._seeds = count(seed + (int(mesh.mesh[0]) << 32))
+        self._seeds = DropoutSeeds(mesh, seed)
         self._distributed: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}  # tied weights, with what they replace
         self._gathering: set[str] = set()
-        _register_rules()
+        register_rules()
         wrap_forward(root, self._whole_results)
 
     def apply(self, path: str) -> None:
-        """Cut the weights of a submodule, but for those that already are."""
+        """Cut the weights of a submodule, except those that are cut already."""
         self._visit(path, self._root.get_submodule(path))
 
     def _whole_results(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Run the module with the same dropout on all ranks, and hand back plain tensors."""
         # Masks and tables of positions are plain tensors. This must last into the backward pass, so it is no `with`.
         DTensor._op_dispatcher._allow_implicit_replication = True
-        on_gpu = self._mesh.device_type == "cuda"
-        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if on_gpu else []):
-            (torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed)(next(self._seeds))
+        with self._seeds.next(), _without_fast_path():
             return tree_map_only(DTensor, DTensor.full_tensor, forward(*args, **kwargs))
 
     def _visit(self, path: str, module: nn.Module) -> None:
@@ -242,26 +260,12 @@ def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-@cache
-def _register_rules() -> None:
-    """DTensor can cut attention by heads on a GPU, but has no such rule for the CPU's kernel.
-
-    And for the gradient of some losses it divides by the size of a piece, and not of the whole.
-    """
-    aten = torch.ops.aten
-    register_sharding(aten._scaled_dot_product_flash_attention_for_cpu.default)(partial(_by_heads, 3, 2))
-    register_sharding(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)(partial(_by_heads, 6, 3))
-    for loss in ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"):
-        register_sharding(getattr(aten, f"{loss}_backward").default)(_on_whole_tensors)
-
-
-def _by_heads(tensors: int, results: int, *args: Any, attn_mask: Any = None, **_: Any) -> list[Any]:
-    """DTensor does not move a keyword argument, so a mask with heads decides how the others lie."""
-    rest = [None] * (len(args) - tensors) + ([] if attn_mask is None else [*attn_mask.placements])
-    has_heads = attn_mask is not None and attn_mask.ndim == 4 and attn_mask.shape[1] > 1
-    placements = attn_mask.placements if has_heads else (Shard(1), Replicate())
-    return [([each] * results, [each] * tensors + rest) for each in placements]
-
-
-def _on_whole_tensors(*args: Any) -> list[Any]:
-    return [([Replicate()], [Replicate() if hasattr(arg, "placements") else None for arg in args])]
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """In evaluation, `nn.MultiheadAttention` would call a fused kernel for which DTensor has no rule."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

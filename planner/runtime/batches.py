@@ -1,17 +1,17 @@
 """Checking a global batch against the plan, and filling up one that is short."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.nn import functional
 
 from cluster_specs.inputs.errors import InputError
 from planner.graph.ir import BATCH, SEQ, Graph, Sizes, Tensor
 from planner.ops.analysis import check_ids, mixes_samples
 from planner.runtime.kernels.plain import IGNORED
+from planner.runtime.pieces import padded_to
 from planner.trainers.native_modules import is_decoder
 
 
@@ -53,7 +53,7 @@ def checked_batch(graph: Graph, sizes: Sizes, inputs: Sequence[Any], labels: Any
             stacklevel=4,
         )
     filled = {
-        tensor: _filled(x, tensor.shape(sizes), IGNORED if tensor is ignoring else 0) for tensor, x in data.items()
+        tensor: padded_to(x, tensor.shape(sizes), IGNORED if tensor is ignoring else 0) for tensor, x in data.items()
     }
     return Batch(filled, ignoring.elements(sizes) / int(counted.sum()))
 
@@ -73,12 +73,7 @@ def _shorter_sizes(graph: Graph, sizes: Sizes, data: dict[Tensor, torch.Tensor])
     return {factor: size for factor, size in found.items() if 0 < size < sizes[factor]}
 
 
-def _filled(x: torch.Tensor, shape: tuple[int, ...], value: int) -> torch.Tensor:
-    ends = [end for have, want in zip(x.shape[::-1], shape[::-1]) for end in (0, want - have)]
-    return functional.pad(x, ends, value=value) if any(ends) else x
-
-
-def first_disagreement(marks: dict[str, float], device: torch.device) -> str | None:
+def first_disagreement(marks: Mapping[str, float], device: torch.device) -> str | None:
     """Name a number in which the ranks differ."""
     own = torch.tensor(list(marks.values()), dtype=torch.float64, device=device)
     extremes = torch.stack([own, -own])

@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from planner.runtime.parameters import Box, Storage, local_of
 
+_COUNTS_AND_MOMENTS = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}  # of Adam and SGD
+
 
 class Boxes(torch.Tensor):
     """A weight of which this rank holds several blocks, such as its heads of a fused QKV. They are views.
@@ -56,7 +58,7 @@ class Boxes(torch.Tensor):
 
 
 def in_blocks(x: DTensor, boxes: Iterable[Box]) -> DTensor:
-    """Return the same DTensor, but one that tells a checkpoint of all its blocks. It asks the local tensor for them."""
+    """Return an alias of a DTensor that lists all its blocks. A checkpoint asks the local tensor for them."""
     described = cast(DTensor, x.detach())
     blocks = Boxes(local_of(x), x.shape, boxes)
     for method in ("__create_chunk_list__", "__create_write_items__", "__get_tensor_shard__"):
@@ -83,6 +85,33 @@ def _gathered(boxes: Boxes, mesh: DeviceMesh, is_first_copy: bool, *args: Any, *
     for start, block in boxes.blocks.items() if is_first_copy else ():
         term[tuple(slice(at, at + size) for at, size in zip(start, block.shape))] = block
     return DTensor.from_local(term, mesh, [Partial()] * mesh.ndim).redistribute(*args, **kwargs)
+
+
+def complete_state(optimizer: torch.optim.Optimizer) -> None:
+    """Give each weight that trains its optimizer state, so that what is saved and what is loaded have the same keys.
+
+    An optimizer makes a weight's state at its first update, so this takes a step of zero for those that had none.
+    PyTorch's own function does so only for a fresh optimizer, and leaves that step counted.
+    """
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    fresh = {weight for weight in weights if weight.requires_grad and not optimizer.state.get(weight)}
+    if not fresh:
+        return
+    gradients, rates = [weight.grad for weight in weights], [group["lr"] for group in optimizer.param_groups]
+    try:
+        for weight in weights:
+            weight.grad = torch.zeros_like(weight) if weight in fresh else None
+        for group, rate in zip(optimizer.param_groups, rates):
+            group["lr"] = torch.zeros_like(rate) if isinstance(rate, torch.Tensor) else 0.0
+        optimizer.step()
+    finally:
+        for weight, gradient in zip(weights, gradients):
+            weight.grad = gradient
+        for group, rate in zip(optimizer.param_groups, rates):
+            group["lr"] = rate
+    for state in (optimizer.state.get(weight, {}) for weight in fresh):
+        for key in state.keys() & _COUNTS_AND_MOMENTS:
+            state[key] *= 0
 
 
 def restored(given: torch.Tensor, weight: torch.Tensor, storage: Storage) -> torch.Tensor:

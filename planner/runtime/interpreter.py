@@ -50,7 +50,7 @@ class Frame:
     early: dict[Task, dict[Value, Local]] = field(default_factory=dict)
 
 
-class _Taping(NamedTuple):
+class _TapePlan(NamedTuple):
     """`records` has the arguments of `Tape.record` for each op that needs a tape, and `last` their last readers."""
 
     records: dict[Task, tuple[set[int], set[int]]]
@@ -58,7 +58,7 @@ class _Taping(NamedTuple):
 
 
 @cached_on_owner
-def _taping(block: BlockProgram, graph: Graph) -> _Taping:
+def _tape_plan(block: BlockProgram, graph: Graph) -> _TapePlan:
     """A gradient is taken through the latest run of its op, so a run that is repeated first records nothing."""
     latest: dict[Node, Task] = {}
     records: dict[Task, tuple[set[int], set[int]]] = {}
@@ -72,7 +72,7 @@ def _taping(block: BlockProgram, graph: Graph) -> _Taping:
             wanted.update(at for at in gradient.of if node.inputs[at] in needs_gradient(graph))
             kept.update(_operands_read(task.call))
             last[latest[node]] = task
-    return _Taping(records, set(last.values()))
+    return _TapePlan(records, set(last.values()))
 
 
 class _Prefetch(NamedTuple):
@@ -119,10 +119,10 @@ class Interpreter:
         self.differentiates, self.loss_weight = True, program.loss_weight
         self.statistics: RunningStatistics | None = None
         self._origins = origins(program.graph)
-        self._unsettled: list[Pending] = []
+        self._reductions_in_flight: list[Pending] = []
         self._local_ops: dict[tuple[Node, object], LocalOp] = {}
         self._rings: dict[tuple[Node, object], Ring] = {}
-        self._turns: dict[tuple[Loop, int], Interpreter] = {}
+        self._iterations: dict[tuple[Loop, int], Interpreter] = {}
         self._moves: dict[Task, Move] = {}
         self._handlers: dict[str, Callable[[Task, list[Local], Frame], Sequence[Local]]] = {
             "load": self._load,
@@ -174,9 +174,9 @@ class Interpreter:
             fetched |= (results := self._results(task, frame, fetched))
             frame.early[task] = {value: _NOTHING if value in spent else local for value, local in results.items()}
 
-    def unsettled(self) -> list[Pending]:
-        """Take over the gradients whose reductions have started. Until they are waited for, they hold buffers."""
-        started, self._unsettled = self._unsettled, []
+    def take_reductions(self) -> list[Pending]:
+        """Hand over the gradients whose reductions have started. Until they are waited for, they hold buffers."""
+        started, self._reductions_in_flight = self._reductions_in_flight, []
         return started
 
     def _store(self, value: Value, local: Local, frame: Frame) -> None:
@@ -185,7 +185,7 @@ class Interpreter:
             return
         self.state[self.name(value, frame.visit.layer), value.slot] = local
         if value.kind is Kind.GRADIENT and isinstance(local, Pending):
-            self._unsettled.append(local)
+            self._reductions_in_flight.append(local)
 
     def _results(self, task: Task, frame: Frame, values: Mapping[Value, Local]) -> dict[Value, Local]:
         known = {value: self._slot(value, frame) if value.slot else values[value] for value in task.inputs}
@@ -216,26 +216,26 @@ class Interpreter:
         totals = [self.zeros(value, frame) for value in results]
         stretches = loop.stretches(self.rank.shape_env)
         for stretch in stretches:
-            turn, inner = self._turn(loop, len(stretch)), Frame(frame.visit._replace(program=loop.body))
+            iteration, inner = self._iteration(loop, len(stretch)), Frame(frame.visit._replace(program=loop.body))
             for value, x in zip(task.inputs, operands):
-                inner.values[value] = self._stretch_of(value, x, stretch).reshape(turn.piece(value, inner).shape)
-            turn.run(inner, Phase.FORWARD)
+                inner.values[value] = self._stretch_of(value, x, stretch).reshape(iteration.piece(value, inner).shape)
+            iteration.run(inner, Phase.FORWARD)
             if self.differentiates:
-                turn.run(inner, Phase.BACKWARD)
+                iteration.run(inner, Phase.BACKWARD)
             for value, total in zip(results, totals):
                 part = self._stretch_of(value, total, stretch)
                 part.add_(ready(inner.values.pop(value)).reshape(part.shape), alpha=len(stretch) / stretches[-1].stop)
         return totals + [_NOTHING] * (len(task.outputs) - len(totals))
 
-    def _turn(self, loop: Loop, length: int) -> "Interpreter":
-        """Return an interpreter with the sizes of one turn of a loop."""
-        if (loop, length) not in self._turns:
+    def _iteration(self, loop: Loop, length: int) -> "Interpreter":
+        """Return an interpreter with the sizes of one iteration of a loop."""
+        if (loop, length) not in self._iterations:
             rank = copy(self.rank)
             rank.shape_env = loop.narrowed(rank.shape_env, length)
-            self._turns[loop, length] = Interpreter(self.program, rank, self.dtypes)
-        turn = self._turns[loop, length]
-        turn.differentiates, turn.loss_weight = self.differentiates, self.loss_weight
-        return turn
+            self._iterations[loop, length] = Interpreter(self.program, rank, self.dtypes)
+        iteration = self._iterations[loop, length]
+        iteration.differentiates, iteration.loss_weight = self.differentiates, self.loss_weight
+        return iteration
 
     def _stretch_of(self, value: Value, piece: torch.Tensor, stretch: range) -> torch.Tensor:
         ranges = ranges_of(value.tensor, value.layout.cuts, self.rank.shape_env, self.rank.place)
@@ -273,7 +273,7 @@ class Interpreter:
     def _op(self, task: Task, inputs: list[Local], frame: Frame) -> list[torch.Tensor]:
         call, operands = task.call, list(map(ready, inputs))
         assert call
-        record = _taping(frame.visit.program, self.program.graph).records.get(task)
+        record = _tape_plan(frame.visit.program, self.program.graph).records.get(task)
         if call.ring:
             outputs = self._ring(call).forward(*operands)
         elif record and self.differentiates:
@@ -312,7 +312,7 @@ class Interpreter:
         if call.ring:
             return self._ring(call).backward(*operands)
         read, tape = _operands_read(call), frame.tapes[call.node]
-        if task in _taping(frame.visit.program, self.program.graph).last:
+        if task in _tape_plan(frame.visit.program, self.program.graph).last:
             del frame.tapes[call.node]
         count = len(operands) - len(read)
         found = tape.gradients(call.gradient.of, operands[:count], dict(zip(read, operands[count:])))

@@ -67,6 +67,8 @@ def _rank(rank: int, world_size: int, folder: Path, function: Callable[..., Any]
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
+        if torch.cuda.is_available():
+            torch.cuda.set_device(rank)
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=world_size)
         (folder / f"result{rank}").write_bytes(pickle.dumps(function(*arguments)))

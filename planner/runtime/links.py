@@ -15,7 +15,7 @@ import torch.distributed as dist
 from costmodel.pipeline import BACKWARD, FORWARD, Action, Table
 from planner.program.placement import StagePlacement
 from planner.program.tasks import MICRO_BATCH_PHASES, Phase
-from planner.runtime.ranks import Rank
+from planner.runtime.ranks import Rank, connect
 
 _TOWARDS = {FORWARD: 1, BACKWARD: -1}
 
@@ -70,7 +70,7 @@ class Links:
         self._batch = _Batch([], [])
         if placement.stages > 1:
             self._group = rank.group_of_stages(range(placement.stages))
-            dist.all_reduce(torch.zeros(1, device=rank.device), group=self._group)  # NCCL connects on first use, by all
+            connect(self._group, rank.device)
 
     def send(self, phase: Phase, chunk: int, x: torch.Tensor, is_mask: bool = False) -> None:
         """Add a chunk's result to this round's batch, for the chunk that follows it in this phase."""

@@ -5,9 +5,8 @@ from math import prod
 
 import numpy as np
 import torch
-from torch.nn import functional
 
-from planner.runtime.pieces import Piece, Ranges, on_device
+from planner.runtime.pieces import Piece, Ranges, on_device, padded_to
 
 
 class Parts:
@@ -38,10 +37,7 @@ class Parts:
         x, lengths = x.reshape(self._lengths), list(self._room)
         if self._peers:
             lengths[self._slot] = self._lengths[self._slot] + (1 if self._places else 0)
-        if lengths != self._lengths:
-            x = functional.pad(
-                x, [end for have, want in zip(self._lengths[::-1], lengths[::-1]) for end in (0, want - have)]
-            )
+        x = padded_to(x, lengths)
         if self._places:
             x = x.index_select(self._slot, self._places[0])
         if self._peers:
@@ -89,7 +85,7 @@ class Rows:
 
     @property
     def are_whole(self) -> bool:
-        """Whole rows need no slots: one after the other, they are all the messages of an all-to-all."""
+        """Whether rows are sent whole. Sorted by peer, they are then the messages of an all-to-all as they stand."""
         return all(widths == self._lengths[1:] for widths in self._widths)
 
     def in_order(self, x: torch.Tensor) -> torch.Tensor:

@@ -7,26 +7,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cluster_specs.inputs.errors import InputError, did_you_mean
+from cluster_specs.inputs.errors import InputError
 from planner.graph.ir import Graph
 from planner.models.finetuning.adapters import is_adapter
 from planner.plans.plan import Plan
 from planner.runtime import checkpoints
 from planner.runtime.batches import Batch, checked_batch, first_disagreement
-from planner.runtime.parameters import Storage, local_of
+from planner.runtime.kernels.table import DTYPES
+from planner.runtime.parameters import Storage, checksum, local_of
 from planner.runtime.ranks import Rank, join
-from planner.runtime.same_model import check_same_model
+from planner.runtime.same_model import check_same_model, named_tensors, planned_weight, unplanned_parameters
 from planner.runtime.stage import StageRunner
 from planner.runtime.statistics import RunningStatistics, norm_of
 from planner.runtime.support import check_supported
 from planner.trainers.native_modules import plain_name
 
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "int64": torch.int64, "bool": torch.bool}
-_FLOAT64 = _DTYPES | {"bf16": torch.float64, "fp32": torch.float64}
+_FLOAT64 = DTYPES | {"bf16": torch.float64, "fp32": torch.float64}
 
 
 def parallelize(module: nn.Module | None, plan: Plan, *, seed: int = 0) -> "ParallelModule":
@@ -59,28 +58,16 @@ def _stored_weights(graph: Graph) -> dict[str, torch.Tensor]:
 
 
 def _weights_of(module: nn.Module, plan: Plan) -> dict[str, torch.Tensor]:
-    graph, weights = plan.graph, {}
-    given: dict[str, torch.Tensor] = dict(module.named_buffers(remove_duplicate=False))
-    given |= dict(module.named_parameters(remove_duplicate=False))
+    graph, given, weights = plan.graph, named_tensors(module), {}
     keys = {graph.aliases.get(key, key): key for key in given} | {plain_name(key): key for key in given}
     keys |= {key: key for key in given}
     for tensor in graph.parameters:
         for name in graph.names_of(tensor):
             if name not in keys and is_adapter(tensor):
                 continue  # it is drawn from the seed
-            if name not in keys:
-                raise InputError(f"the module has no weight {name}, which the plan needs.{did_you_mean(name, given)}")
-            weights[name] = given[keys[name]]
-            if (shape := tuple(weights[name].shape)) != tensor.shape(plan.sizes):
-                raise InputError(
-                    f"the module's {name} has the shape {shape}, but the plan is for {tensor.shape(plan.sizes)}. "
-                    "Plan for this module's configuration."
-                )
-    used = set(map(id, weights.values()))
-    if unused := [name for name, weight in module.named_parameters() if id(weight) not in used]:
-        warnings.warn(
-            f"the plan leaves out {len(unused)} of the module's parameters, such as {unused[0]}.", stacklevel=3
-        )
+            weights[name] = planned_weight(given, keys.get(name, name), tensor.shape(plan.sizes))
+    if warning := unplanned_parameters(module, weights.values()):
+        warnings.warn(warning, stacklevel=3)
     return weights
 
 
@@ -99,9 +86,7 @@ def _batch_norms(module: nn.Module, graph: Graph) -> dict[str, Any]:
 
 def _check_ranks_agree(weights: Mapping[str, torch.Tensor], seed: int, device: torch.device) -> None:
     """Each rank cuts its pieces from its own module, so modules that differ would make replicas that differ."""
-    marks = {
-        name: 0.0 if x.is_meta else float(x.detach().reshape(-1)[:16].double().sum()) for name, x in weights.items()
-    }
+    marks = {name: checksum(x) for name, x in weights.items()}
     if differing := first_disagreement({"the seed": seed} | marks, device):
         raise InputError(
             f"{differing} differs between the ranks. Give all the same seed, and call torch.manual_seed before "
@@ -124,7 +109,7 @@ class ParallelModule(nn.Module):
         norms: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        rank, dtypes = Rank(plan.mesh, plan.program, join(plan.mesh)), _FLOAT64 if float64 else _DTYPES
+        rank, dtypes = Rank(plan.mesh, plan.program, join(plan.mesh)), _FLOAT64 if float64 else DTYPES
         self._graph, self._sizes = plan.graph, plan.job.sizes(plan.graph, plan.job.global_batch)
         self._stage = StageRunner(plan.program, rank, dtypes)
         self._stage.interpreter.rng_context.seed = seed
@@ -180,7 +165,7 @@ class ParallelModule(nn.Module):
 
     def training_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Return the weights and the optimizer's tensors, for `torch.distributed.checkpoint` to save or load into."""
-        get_optimizer_state_dict(self, optimizer)  # gives a fresh optimizer its state, for a checkpoint to fill
+        checkpoints.complete_state(optimizer)
         state = {
             name: {
                 key: checkpoints.entry(x, storage) if isinstance(x, DTensor) else x
@@ -192,9 +177,9 @@ class ParallelModule(nn.Module):
 
     def _register(self, name: str, weight: nn.Parameter) -> None:
         path, _, leaf = name.rpartition(".")
-        self._made(path).register_parameter(leaf, weight)
+        self._submodule_at(path).register_parameter(leaf, weight)
 
-    def _made(self, path: str) -> nn.Module:
+    def _submodule_at(self, path: str) -> nn.Module:
         owner: nn.Module = self
         for step in path.split(".") if path else ():
             if step not in dict(owner.named_children()):
@@ -203,7 +188,7 @@ class ParallelModule(nn.Module):
         return owner
 
     def _keep_statistics(self, path: str, norm: Any, dtype: torch.dtype) -> nn.Module:
-        owner = self._made(path)
+        owner = self._submodule_at(path)
         owner.momentum = norm.momentum
         for name, start in {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}.items():
             x = getattr(norm, name)
@@ -235,7 +220,7 @@ class ParallelModule(nn.Module):
         return results
 
     def _compare_batches(self, batch: Batch) -> None:
-        """This is done once, since a loader that deals the data out differs from its first batch on."""
+        """Compare only the first batch, since a loader that splits the data over the ranks differs from the start."""
         marks = {tensor.name: float(x.double().sum()) for tensor, x in batch.data.items()}
         if differing := first_disagreement(marks, self._stage.rank.device):
             raise InputError(

@@ -24,6 +24,11 @@ def local_of(x: torch.Tensor) -> torch.Tensor:
     return cast(DTensor, x.detach()).to_local()
 
 
+def checksum(x: torch.Tensor) -> int:
+    """Hash all of a tensor's bytes. Ranks may differ in a few rows only, as after `resize_token_embeddings`."""
+    return 0 if x.is_meta else zlib.crc32(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
 class Storage:
     """How one weight lies on this rank.
 
@@ -71,7 +76,7 @@ class Storage:
 
     @property
     def is_one_box(self) -> bool:
-        """A DTensor tells a checkpoint the truth only if every rank holds one block, without padding."""
+        """Whether every rank holds one block without padding, which is what a checkpoint assumes of a DTensor."""
         for slots in self._slots:
             last = max((slot for slot in slots if self.cuts[slot]), default=0)
             if any(self._room[slot] > 1 for slot in slots if slot < last):

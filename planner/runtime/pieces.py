@@ -24,6 +24,12 @@ def on_device(array: Array, device: torch.device) -> torch.Tensor:
     return torch.as_tensor(array).to(device, non_blocking=True)
 
 
+def padded_to(x: torch.Tensor, shape: Sequence[int], value: int = 0) -> torch.Tensor:
+    """Pad each dimension at its end."""
+    ends = [end for have, want in zip(x.shape[::-1], shape[::-1]) for end in (0, want - have)]
+    return torch.nn.functional.pad(x, ends, value=value) if any(ends) else x
+
+
 def folded(lengths: Sequence[int], tensor: Tensor) -> list[int]:
     """Multiply the lengths of the factors into those of the dimensions."""
     sizes = iter(lengths)

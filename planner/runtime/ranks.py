@@ -38,17 +38,19 @@ def check_world_size(mesh: Mesh, world_size: int) -> None:
 def join(mesh: Mesh) -> torch.device:
     """Join the job that torchrun started, unless the caller has: NCCL on GPUs, and gloo otherwise."""
     if not dist.is_initialized() and "WORLD_SIZE" not in os.environ:
-        raise InputError(f"this process is no rank of a job. Start it with torchrun, on {prod(mesh.shape)} ranks.")
+        raise InputError(f"this process is not a rank of a job. Start it with torchrun, on {prod(mesh.shape)} ranks.")
     check_world_size(mesh, dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]))
     on_gpu = torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
-    if on_gpu and "LOCAL_RANK" in os.environ and not _has_chosen_a_gpu():
+    if on_gpu and dist.is_initialized() and (bound := dist.group.WORLD and dist.group.WORLD.bound_device_id):
+        torch.cuda.set_device(bound)  # `init_process_group(device_id=...)` does not make it the current device
+    elif on_gpu and "LOCAL_RANK" in os.environ and not _has_chosen_a_gpu():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if not dist.is_initialized():
         dist.init_process_group("nccl" if on_gpu else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     if not on_gpu:
-        atexit.unregister(_yield_to_gloo)  # once, however often a process joins
-        atexit.register(_yield_to_gloo)
+        atexit.unregister(_wait_for_gloo)  # once, however often a process joins
+        atexit.register(_wait_for_gloo)
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
@@ -56,7 +58,7 @@ def _has_chosen_a_gpu() -> bool:
     return torch.cuda.is_initialized() and (dist.is_initialized() or torch.cuda.current_device() != 0)
 
 
-def _yield_to_gloo() -> None:
+def _wait_for_gloo() -> None:
     """Gloo's threads need the GIL to free their last tensors, and abort the process if Python has shut down by then.
 
     Destroying the groups does not wait for them while a mesh or a model still refers to one.
@@ -78,7 +80,7 @@ class Rank:
         self.stage_mesh = world[tuple(axis for axis in sizes if axis != "pp")]
         self._peers = {}
         for axes in sorted(set(_axes_in_use(program))):
-            group = world.get_group(axes[0]) if len(axes) == 1 else self._group_along(axes)
+            group = world.get_group(axes[0]) if len(axes) == 1 else group_along(mesh, axes)
             self._peers[axes] = Peers(group, [self._places[rank] for rank in dist.get_process_group_ranks(group)])
 
     def peers(self, axes: Axes) -> Peers:
@@ -90,16 +92,23 @@ class Rank:
 
     def group_of_stages(self, stages: Sequence[int]) -> dist.ProcessGroup:
         """Make a group of the ranks that have the same place in these stages. All ranks must ask for it."""
-        return self._group_along(("pp",), stages)
+        return group_along(self._mesh, ("pp",), stages)
 
-    def _group_along(self, axes: Axes, stages: Sequence[int] | None = None) -> dist.ProcessGroup:
-        others = [axis for axis in self._mesh.names if axis not in axes]
-        members: dict[int, list[int]] = {}
-        for rank, place in enumerate(self._places):
-            if stages is None or place["pp"] in stages:
-                members.setdefault(self._mesh.index(others, place), []).append(rank)
-        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(list(members.values()))[0]
-        return group
+
+def group_along(mesh: Mesh, axes: Axes, stages: Sequence[int] | None = None) -> dist.ProcessGroup:
+    """Group the ranks that differ only along `axes`, within these stages or all. All ranks must call it."""
+    others = [axis for axis in mesh.names if axis not in axes]
+    members: dict[int, list[int]] = {}
+    for rank, place in enumerate(mesh.devices()):
+        if stages is None or place["pp"] in stages:
+            members.setdefault(mesh.index(others, place), []).append(rank)
+    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(list(members.values()))[0]
+    return group
+
+
+def connect(group: dist.ProcessGroup, device: torch.device) -> None:
+    """NCCL connects a group at its first call, so all its ranks must take part in that, and not just two stages."""
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
 
 
 def _axes_in_use(program: Program) -> Iterator[Axes]:

@@ -1,22 +1,18 @@
 """Ring attention: keys and values go round the context ranks, and their gradients travel with them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from planner.ops import OPS
-from planner.ops.local_op import LocalOp, RngContext
+from planner.executor.ring import ops_of_hops
+from planner.ops.local_op import RngContext
 from planner.program.tasks import Call
 from planner.runtime.kernels.attention import attend, attend_backward, heads_first, merged
 from planner.runtime.pending import Pending
 from planner.runtime.ranks import Rank
-from spmd_rules import Mesh
-
-_VISITOR = "visitor"  # an extra mesh axis, which says whose keys a rank holds just now
 
 
 class Ring:
@@ -25,10 +21,7 @@ class Ring:
     def __init__(self, call: Call, rank: Rank, rng_context: RngContext) -> None:
         mesh, peers = rank.shape_env.mesh, rank.peers(call.ring)
         hops, here = mesh.size(call.ring), mesh.index(call.ring, rank.place)
-        wider = replace(rank.shape_env, mesh=Mesh((*mesh.shape, hops), (*mesh.names, _VISITOR), mesh.groups))
-        strategy = (*call.strategy, (_VISITOR, call.node.labels(OPS[call.node.op].rotates or "")[0]))
-        places = [rank.place | {_VISITOR: (here - hop) % hops} for hop in range(hops)]
-        self._local_ops = [LocalOp(call.node, strategy, wider, place, rng_context) for place in places]
+        self._local_ops = ops_of_hops(call, rank.shape_env, rank.place, rng_context)
         ranks = {mesh.index(call.ring, place): rank.rank_at(place) for place in peers.places}
         self._group, self._next, self._previous = peers.group, ranks[(here + 1) % hops], ranks[(here - 1) % hops]
 

@@ -3,7 +3,7 @@
 import inspect
 import json
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
-from cluster_specs.inputs.errors import InputError
+from cluster_specs.inputs.errors import InputError, did_you_mean
 from planner.graph.ir import Graph
 from planner.models.huggingface.families import FAMILIES
 from planner.models.huggingface.reading import read_decoder
@@ -21,7 +21,31 @@ from planner.models.pytorch.modules import graph_of_module
 DROPOUT_TRAITS = ("embedding_dropout", "attention_dropout", "residual_dropout")
 HARMLESS_TRAITS = ("max_positions", "flash_attention")
 # A module has more or fewer of these ops in evaluation, or with adapters.
-_COME_AND_GO = {"dropout", "batch_mean", "square", "scale", "add", "matmul", "reshape", "identity", "cast"}
+_VARYING_OPS = {"dropout", "batch_mean", "square", "scale", "add", "matmul", "reshape", "identity", "cast"}
+
+
+def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """List the parameters and buffers, and tied ones under each of their names."""
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def planned_weight(given: Mapping[str, torch.Tensor], name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return the module's weight of this name, and refuse the module if it has none of the plan's shape."""
+    if name not in given:
+        raise InputError(f"the module has no weight {name}, which the plan needs.{did_you_mean(name, given)}")
+    if tuple(given[name].shape) != shape:
+        raise InputError(
+            f"the module's {name} has the shape {tuple(given[name].shape)}, but the plan is for {shape}. "
+            "Plan for this module's configuration."
+        )
+    return given[name]
+
+
+def unplanned_parameters(module: nn.Module, planned: Iterable[torch.Tensor]) -> str | None:
+    """Return a warning if the module has other parameters than these."""
+    known = set(map(id, planned))
+    others = [name for name, weight in module.named_parameters() if id(weight) not in known]
+    return f"the plan leaves out {len(others)} of the module's parameters, such as {others[0]}." if others else None
 
 
 def check_same_model(module: Any, graph: Graph) -> list[str]:
@@ -65,7 +89,7 @@ def _differing_op(module: Any, graph: Graph) -> str | None:
         }
         for each in (own, graph)
     )
-    more, fewer = (sorted(ops - _COME_AND_GO) for ops in (found - planned, planned - found))
+    more, fewer = (sorted(ops - _VARYING_OPS) for ops in (found - planned, planned - found))
     return f"it computes {more[0]}, and the plan does not" if more else f"it has no {fewer[0]}" if fewer else None
 
 

@@ -114,7 +114,7 @@ class StageRunner:
             return
         if is_last_micro_batch and phase is self._last_phase and _reduces_beside_compute(block):
             self.interpreter.run(frame, Phase.REDUCE)
-        self._settle()
+        self._wait_for_earlier_reductions()
 
     def _add_loss(self, value: Value, piece: torch.Tensor) -> None:
         """Weight a piece so that the sum over all ranks is the loss, whether they hold terms, means or copies."""
@@ -122,11 +122,11 @@ class StageRunner:
         averaged = [axis for axis in mesh.names if axis not in layout.partial or layout.partial_op == "mean"]
         self._loss += piece * (self.interpreter.loss_weight / mesh.size(averaged))
 
-    def _settle(self) -> None:
+    def _wait_for_earlier_reductions(self) -> None:
         """A block's gradients are reduced while the next block computes, and no longer."""
         for reduction in self._reducing:
             reduction.result()
-        self._reducing = self.interpreter.unsettled()
+        self._reducing = self.interpreter.take_reductions()
 
     def _gradients(self) -> dict[str, torch.Tensor]:
         for visit in self.visits():
@@ -142,7 +142,7 @@ class StageRunner:
 
 
 def _reduces_beside_compute(block: BlockProgram) -> bool:
-    """If so, its gradients are reduced as soon as they are complete, and otherwise after the whole schedule."""
+    """Tell whether its gradients are reduced as soon as they are complete, rather than after the whole schedule."""
     return any(task.overlapped for task in block.tasks(Phase.REDUCE))
 
 

@@ -1,4 +1,4 @@
-"""What the runtime does not do."""
+"""Refusing a plan that the interpreter cannot run."""
 
 from cluster_specs.inputs.errors import InputError
 from costmodel.records import LOW_PRECISION_BYTES

@@ -15,12 +15,12 @@ from planner.executor.data import random_batch
 from planner.executor.optimizers import SGD, AdamW, Optimizer
 from planner.graph.ir import Array
 from planner.plans.plan import Plan
+from planner.pricing.estimates import GIB
 from planner.runtime.module import ParallelModule
 from planner.runtime.parameters import local_of, seeded_weight
 from planner.validation.comparison import TOLERANCE, Difference, differences_between, reference_trainer
 from planner.validation.validator import OPTIMIZERS
 
-GIB = 2**30
 _TIMED_LR, _TIMED_MAX_NORM = 3e-4, 1.0
 
 

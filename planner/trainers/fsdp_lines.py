@@ -5,7 +5,7 @@ from planner.program.decisions import Decisions
 from planner.program.parallelism import departures_from_flags, parallelism_of, recomputed_layers
 from planner.trainers import native_lines
 from planner.trainers.native_limits import ANY_VALUE, PLAIN, runs_natively, unhonoured_switch
-from planner.trainers.native_modules import has_module
+from planner.trainers.native_modules import has_module, is_decoder
 
 _IMPORTS = ("import torch", "from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard")
 _CHECKPOINT_IMPORT = "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper"
@@ -30,6 +30,8 @@ def python_lines(plan: Decisions, path: str) -> list[str]:
     lines = [*_IMPORTS, _CHECKPOINT_IMPORT] if recomputed else [*_IMPORTS]
     lines.append("module.float()  # the optimizer updates these weights, and FSDP casts them for use")
     lines.append(f"layers = module.get_submodule({container!r})")
+    if recomputed and "config" in plan.graph.origin and is_decoder(plan.graph):
+        lines.append("module.config.use_cache = False  # a layer that is recomputed would add to the cache twice")
     if recomputed:
         lines += [f"for index in range({recomputed}):", "    layers[index] = checkpoint_wrapper(layers[index])"]
     if plan.job.value("compile"):

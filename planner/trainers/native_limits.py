@@ -111,7 +111,7 @@ def unhonoured_switch(job: Job, honoured: Honoured) -> Obstacle | None:
 
 
 def idle_switches(job: Job, honoured: Honoured) -> list[str]:
-    """Name the switches of which a runtime must warn that it goes without them."""
+    """Name the switches that a runtime leaves out, with a warning."""
     return [SWITCHES[key].label_of(job.value(key)) for key in _unhonoured(job, *honoured.items()) if _is_idle(job, key)]
 
 

@@ -18,6 +18,8 @@ KERNELS: dict[str, Callable[..., Any]] = {}
 Dtypes = Mapping[str, torch.dtype]
 """The torch dtype for each of the program's."""
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "int64": torch.int64, "bool": torch.bool}
+
 
 def run_kernel(local_op: LocalOp, dtypes: Dtypes, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """An op that yields floats computes in the dtype of its result. Indices and conditions stay as they are."""

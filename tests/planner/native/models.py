@@ -90,11 +90,28 @@ class OwnTransformer(nn.Module):
         return self.head(x)
 
 
+class Tutorial(nn.Module):
+    """PyTorch's own layers, after a table of positions that is a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(37, 32), nn.Linear(32, 37)
+        self.register_buffer("positions", torch.arange(32 * 32.0).view(32, 32).sin())
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(32, 4, 48, 0.0, "gelu", batch_first=True) for _ in "ab")
+
+    def forward(self, input_ids):
+        x = self.table(input_ids) + self.positions[: input_ids.shape[1]]
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
 def own_mlp():
     return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 12), nn.Tanh(), nn.Linear(12, 4))
 
 
-OWN = {"own": OwnTransformer, "mlp": own_mlp}
+OWN = {"own": OwnTransformer, "tutorial": Tutorial, "mlp": own_mlp}
+GIVE_LOGITS = ("own", "tutorial")
 
 
 def config_of(name):
@@ -118,7 +135,7 @@ def new_module(name, **changes):
 
 @cache
 def graph_of(name):
-    if name == "own":
+    if name in GIVE_LOGITS:
         return load_model(new_module(name), (torch.zeros(2, 12, dtype=torch.long),), "cross_entropy")
     if name == "mlp":
         return load_model(new_module(name), (torch.zeros(2, 6),), "mse")
@@ -139,7 +156,7 @@ def batch_of(name, step, rows):
     real = real.flip(1) if step % 2 else real
     labels = ids.masked_fill(~real | (real.cumsum(1) <= 2), -100)
     labels[1:2] = -100  # one row has nothing to learn from
-    if name == "own":
+    if name in GIVE_LOGITS:
         return {"input_ids": ids, "labels": labels}
     return {"input_ids": ids.masked_fill(~real, 1), "attention_mask": real.long(), "labels": labels}
 
@@ -147,6 +164,6 @@ def batch_of(name, step, rows):
 def plain_loss(name, module, batch):
     if name == "mlp":
         return F.mse_loss(module(batch["input"]), batch["labels"])
-    if name == "own":
+    if name in GIVE_LOGITS:
         return F.cross_entropy(module(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())
     return module(**batch).loss

@@ -1,6 +1,7 @@
 """What the ranks do: train under a plan, beside a plain copy that takes each batch whole."""
 
 import warnings
+from unittest.mock import patch
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -190,3 +191,22 @@ def with_dropout(name, path):
     first, second = (sharded.module(**batch).logits.detach() for _ in range(2))
     assert not torch.allclose(first, second)
     return first
+
+
+def partly_frozen(name, path, prefixes):
+    """Return the largest difference from one process, and whether FSDP waited for its last reductions each step."""
+    modules = [new_module(name), new_module(name)]
+    for module in modules:
+        for key, weight in module.named_parameters():
+            weight.requires_grad_(not key.startswith(prefixes))
+    sharded = apply_plan(modules[0], Plan.load(path))
+    group = sharded.module.model.layers[2 + torch.distributed.get_rank()]._get_fsdp_state()._fsdp_param_groups[0]
+    with patch.object(group, "finalize_backward", wraps=group.finalize_backward) as finalize:
+        return compare(name, sharded, modules[1])[0], finalize.call_count >= len(ROWS)
+
+
+def with_other_last_row(path):
+    """The ranks differ in one element, as they may after `resize_token_embeddings`."""
+    module = new_module("llama")
+    module.lm_head.weight.data[-1, -1] += torch.distributed.get_rank()
+    return whole(apply_plan(module, Plan.load(path)).module.lm_head.weight)

@@ -61,6 +61,16 @@ def test_an_onnx_model_starts_from_its_files_weights():
     torch.testing.assert_close(names["loss"], (x @ weight).square().mean())
 
 
+def test_the_lines_for_plain_fsdp_train_a_decoder_that_is_recomputed():
+    found, batch = plan_of("llama", 1, engine="fsdp", recompute="full"), batch_of("llama", 0, 1)
+    module, plain = new_module("llama"), new_module("llama")
+    with alone(found):
+        exec("\n".join(launch_of(found, None).lines).replace('"cuda"', '"cpu"'), {"module": module})
+        for each in (module, plain):
+            each(**batch).loss.backward()
+        torch.testing.assert_close(next(module.parameters()).grad.full_tensor(), next(plain.parameters()).grad)
+
+
 def other_values(row):
     return [value for value in ((2,) if isinstance(row.values, Kind) else row.values) if value != row.default]
 

@@ -54,7 +54,9 @@ OTHERS = [
     ("own", 4, {"tp": 2, "zero": 3}),
     ("own", 4, SP | {"pp": 2}),
     *(("bert", 2, layout) for layout in ({"zero": 3}, {"tp": 2}, {"pp": 2})),
-    ("t5", 2, {"zero": 3}),
+    *((name, 2, layout) for name in ("t5", "tutorial") for layout in ({"zero": 3}, {"tp": 2})),
+    ("tutorial", 2, {"pp": 2}),
+    ("own", 2, {"tp": 2, "compile": True, "recompute": "selective"}),
     ("mlp", 4, {"tp": 2, "pp": 2}),
     ("llama", 2, {"zero": 3, "compile": True, "recompute": "full", "recompute_layers": 2}),
     ("llama", 2, SP | {"compile": True}),
@@ -117,6 +119,7 @@ def test_each_family_matches_in_the_layouts_that_are_not_refused(saved, family):
     ("name", "layouts"),
     [
         ("gpt2", [{"tp": 2, "zero": 3}, {"pp": 2, "zero": 1}, {"tp": 2, "pp": 2}]),
+        ("resnet", [{"tp": 2, "pp": 2}, {"zero": 3}]),
         ("mixtral", [{"tp": 2, "ep": 2, "zero": 1}, {"zero": 3}, {"ep": 2, "pp": 2}]),
     ],
 )
@@ -178,3 +181,20 @@ def test_gradients_add_up_over_batches_even_if_a_replica_has_no_rows(saved):
 @pytest.mark.slow
 def test_tensor_parallel_ranks_drop_the_same_activations(saved):
     torch.testing.assert_close(*launch(2, ranks.with_dropout, "gpt2", saved("gpt2", 2, tp=2)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
+def test_a_pipeline_trains_when_its_first_chunk_is_frozen(saved, schedule):
+    split = (1, 1, 1, 1) if schedule == "interleaved" else (3, 1)
+    frozen = ("model.embed_tokens", *(f"model.layers.{index}." for index in range(split[0])))
+    path = saved("llama", 2, pp=2, schedule=schedule, split=split)
+    (first_error, first_waited), (last_error, last_waited) = launch(2, ranks.partly_frozen, "llama", path, frozen)
+    assert max(first_error, last_error) < 1e-5
+    assert last_waited and (first_waited or schedule == "zero-bubble")
+
+
+@pytest.mark.slow
+def test_replicas_that_differ_in_one_element_all_take_the_first_ranks_weights(saved):
+    expected = new_module("llama").lm_head.weight
+    torch.testing.assert_close(launch(2, ranks.with_other_last_row, saved("llama", 2, zero=0)), [expected] * 2)

@@ -164,3 +164,12 @@ def test_a_gpu_that_the_caller_has_chosen_is_kept(one_rank, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setenv("LOCAL_RANK", str(dist.get_rank()))
     assert join(estimate(graph_of("llama"), "1xH100", **JOB).mesh) == torch.device("cuda", 3)
+
+
+def test_the_gpu_that_the_process_group_is_bound_to_becomes_the_current_one(one_rank, monkeypatch):
+    chosen = [torch.device("cuda", 0)]
+    fakes = {"is_available": lambda: True, "is_initialized": lambda: True, "current_device": lambda: chosen[-1].index}
+    for name, fake in (fakes | {"set_device": chosen.append}).items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 3)
+    assert join(estimate(graph_of("llama"), "1xH100", **JOB).mesh) == torch.device("cuda", 3)
