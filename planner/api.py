@@ -22,7 +22,7 @@ from planner.trainers import DEFAULT_ENGINE
 
 def plan(model: Any, cluster: Any, *, job: PathLike | None = None, progress: Any = None, **options: Any) -> Plan:
     """Search for the simplest safe plan near the fastest. `options` are the keys of a job file, and override `job`."""
-    from planner.search.driver import search
+    from planner.search.planning import search
     from planner.search.space import Space
 
     request, hardware, graph = read_request(job, options), load_cluster(cluster), load_model(model)

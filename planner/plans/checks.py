@@ -5,7 +5,6 @@ from math import prod
 
 from cluster_specs import Cluster
 from cluster_specs.inputs.errors import InputError
-from costmodel.records import LOW_PRECISION_BYTES
 from planner.graph.caching import cached_on_owner
 from planner.graph.ir import SEQ, Graph, Sizes
 from planner.ops import OPS
@@ -21,6 +20,7 @@ from planner.program.schedules import schedule_fault
 from planner.program.switches import SWITCHES
 from planner.sharding.meshes import DEFAULT_ORDER
 from planner.sharding.sharding import Sharding
+from planner.sharding.standard import expert_factors
 from spmd_rules import Mesh
 
 
@@ -176,20 +176,19 @@ def why_storage_unsupported(graph: Graph, job: Job, mesh: Mesh, zero: int) -> st
 
 def _idle_switches(graph: Graph, job: Job) -> Obstacles:
     """List the switches that are set, but that the model or the precision gives nothing to do."""
-    precision, ops = job.precision, {node.op for node in graph.nodes}
-    changed = {key: value for key, value in job.switches if value != job.trainer.default(key)}
-    return {
-        f"an fp8_recipe in {precision}": "fp8_recipe" in changed and precision != "fp8",
-        f"low_precision_weights in {precision}": "low_precision_weights" in changed
-        and precision not in LOW_PRECISION_BYTES,
-        **{
-            f"{SWITCHES[key].label_of(changed[key])}, since {graph.name} has no experts": "dispatch" not in ops
-            for key in ("dispatcher", "ep_overlap")
-            if key in changed
-        },
-        f"recompute of experts, since {graph.name} has none": "dispatch" not in ops
-        and {"moe", "shared-experts"}.intersection(job.value("recompute_modules")),
+    is_dense = not expert_factors(graph)
+    obstacles: Obstacles = {
+        f"recompute of experts, since {graph.name} has none": is_dense
+        and {"moe", "shared-experts"}.intersection(job.value("recompute_modules"))
     }
+    for key, value in job.switches:
+        switch = SWITCHES[key]
+        if switch.needs and value != job.trainer.default(key):
+            if switch.needs.key == "precision":
+                obstacles[f"{key} in {job.precision}"] = switch.is_idle(job.value)
+            elif switch.needs.key == "ep":
+                obstacles[f"{switch.label_of(value)}, since {graph.name} has no experts"] = is_dense
+    return obstacles
 
 
 def _loss_obstacles(graph: Graph, job: Job) -> Obstacles:

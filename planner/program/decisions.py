@@ -98,12 +98,19 @@ def _shared_shape_env(
 
 
 @cached_on_owner
-def even_bounds(graph: Graph, chunks: int) -> tuple[int, ...]:
-    """Equal numbers of layers. The first and last chunk, which also have the embedding and the head, get the fewest."""
+@cached_on_owner
+def most_chunks(graph: Graph) -> int:
+    """Each layer can have a chunk to itself, and so can the embedding and the head."""
     roles = [layer.block.role for layer in graph.layers]
     layers, has_edges = roles.count("layer"), roles[0] == "edge" and roles[-2:] == ["edge", "loss"]
-    if chunks > max(1, layers + 2 if has_edges and layers else layers):
-        besides = ", with its embedding and its head" if has_edges else ""
+    return max(1, layers + 2 if has_edges and layers else layers)
+
+
+def even_bounds(graph: Graph, chunks: int) -> tuple[int, ...]:
+    """Equal numbers of layers. The first and last chunk, which also have the embedding and the head, get the fewest."""
+    layers = [layer.block.role for layer in graph.layers].count("layer")
+    if chunks > most_chunks(graph):
+        besides = ", with its embedding and its head" if most_chunks(graph) > max(1, layers) else ""
         raise InputError(f"pp x virtual_stages = {chunks} is more than the {layers} layers of {graph.name}{besides}.")
     longer = sorted(range(chunks), key=lambda index: abs(2 * index - chunks + 1))[: layers % chunks]
     return split_bounds(graph, [layers // chunks + (1 if index in longer else 0) for index in range(chunks)])

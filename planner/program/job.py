@@ -53,11 +53,15 @@ class Job:
         return cls(global_batch, seq_len, trainer, switches, tuple(sorted((passes or {}).items())))
 
     def with_values(self, **values: Any) -> "Job":
-        return replace(self, switches=tuple((dict(self.switches) | values).items()))
+        return replace(self, switches=tuple((self._values | values).items()))
 
     def value(self, key: str) -> Any:
         """Return the value of a switch of `Scope.TRAINER`, whether or not the trainer lets users set it."""
-        return dict(self.switches).get(key, self.trainer.default(key))
+        return self._values[key] if key in self._values else self.trainer.default(key)
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        return dict(self.switches)
 
     @property
     def engine(self) -> str:

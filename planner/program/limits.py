@@ -37,6 +37,10 @@ class Limits:
         """Return what the trainer's users set for such a model, if it pays only in layouts that are made for it."""
         return {}
 
+    def restricting_switches(self) -> tuple[str, ...]:
+        """Name the switches that its users turn on for such a model, although they rule some layouts out."""
+        return ()
+
     def split(self, split: Split) -> Obstacles:
         return {}
 

@@ -4,11 +4,11 @@ The job file's schema, the flags, the plan file, labels and the manual's tables 
 imports nothing of ours, so that `--help` can read it without loading the planner.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Scope(Enum):
@@ -44,6 +44,16 @@ def any_of(*members: str) -> tuple[tuple[str, ...], ...]:
     return tuple(chosen for count in range(len(members) + 1) for chosen in combinations(members, count))
 
 
+class Need(NamedTuple):
+    """Another key, which must have one of these values for a switch to have an effect. A degree must be above 1."""
+
+    key: str
+    values: tuple[Any, ...] = ()
+
+    def is_met_by(self, value: Any) -> bool:
+        return value in self.values if self.values else (value or 1) > 1
+
+
 @dataclass(frozen=True)
 class Switch:
     """One key of a job file, which is also a flag and a keyword of `plan` and `estimate`."""
@@ -58,6 +68,7 @@ class Switch:
     searchable: bool = False  # `plan` chooses its value if the user leaves it open
     # A value that is never faster or leaner than another. If the trainer has both, the search does not move to it.
     inferior: Mapping[Any, Any] = field(default_factory=dict)
+    needs: Need | None = None  # without which it has no effect
     optional: bool = False  # a trainer lacks it unless it declares it
     optional_values: tuple[Any, ...] = ()  # a trainer lacks these unless it declares the switch with them
     is_constant: bool = False  # its value, if it has one, becomes the trainer's constant of the same name
@@ -78,6 +89,10 @@ class Switch:
         """If its values are made by `any_of`, these are what they are made of."""
         everything = None if isinstance(self.values, Kind) else self.values[-1]
         return everything if isinstance(everything, tuple) else ()
+
+    def is_idle(self, value_of: Callable[[str], Any]) -> bool:
+        """Tell whether the switch has nothing to act on, given the values of the other keys."""
+        return self.needs is not None and not self.needs.is_met_by(value_of(self.needs.key))
 
     def flag_words(self, value: Any) -> list[str]:
         """Spell a value as it is typed on our command line."""
@@ -147,6 +162,7 @@ _ROWS = (
         optional=True,
         is_constant=True,
         label="{} scaling",
+        needs=Need("precision", ("fp8",)),
     ),
     Switch(
         "low_precision_weights",
@@ -156,6 +172,7 @@ _ROWS = (
         default=False,
         optional=True,
         label="low-precision weights",
+        needs=Need("precision", ("fp8", "mxfp8", "nvfp4")),
     ),
     Switch(
         "optimizer",
@@ -366,6 +383,7 @@ _ROWS = (
         searchable=True,
         optional=True,
         label="tp overlap",
+        needs=Need("tp"),
     ),
     Switch(
         "ep_overlap",
@@ -376,6 +394,7 @@ _ROWS = (
         searchable=True,
         optional=True,
         label="ep overlap",
+        needs=Need("ep"),
     ),
     Switch(
         "dispatcher",
@@ -384,11 +403,11 @@ _ROWS = (
         "The token dispatcher of mixture-of-experts layers",
         default="all-to-all",
         searchable=True,
-        inferior={"all-gather": "all-to-all"},
         optional=True,
         is_constant=True,
         label="{} dispatcher",
         refusal="the dispatcher {value}",
+        needs=Need("ep"),
     ),
     Switch(
         "expert_imbalance",
@@ -420,6 +439,7 @@ _ROWS = (
         searchable=True,
         optional=True,
         label="recompute of {}",
+        needs=Need("recompute", ("selective",)),
     ),
     Switch(
         "mtp_layers",
@@ -537,6 +557,7 @@ _ROWS = (
         default_text="`1f1b`, or `interleaved` with virtual stages",
         searchable=True,
         label="{}",
+        needs=Need("pp"),
     ),
     Switch(
         "recompute",
@@ -563,6 +584,7 @@ _ROWS = (
         default=False,
         searchable=True,
         label="SP",
+        needs=Need("tp"),
     ),
     Switch(
         "context_style",
@@ -571,6 +593,7 @@ _ROWS = (
         "How context-parallel devices exchange keys and values (`all-to-all` is Ulysses)",
         default_text="the first that the engine and the model allow",
         searchable=True,
+        needs=Need("cp"),
     ),
     Switch(
         "layer_split",

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from itertools import islice
 from math import inf
 from time import monotonic
@@ -12,15 +11,11 @@ from planner.plans.alternatives import alternatives
 from planner.plans.checks import why_unsupported
 from planner.plans.files import SearchRecord
 from planner.plans.plan import Plan
-from planner.plans.standard import check_engine, check_job
-from planner.plans.trade_offs import Options
 from planner.pricing.estimates import least_step_time_s
 from planner.program.job import Job
-from planner.search.collector import seldom_collecting
 from planner.search.cp_sat import Budget
-from planner.search.errors import NoPlanFitsError, OutOfTimeError
-from planner.search.findings import Findings, room, time_s
-from planner.search.held import warn_of_idle_options
+from planner.search.errors import OutOfTimeError
+from planner.search.findings import Findings, time_s
 from planner.search.job_switches import (
     ever_leaner_plans,
     may_gain,
@@ -33,8 +28,7 @@ from planner.search.job_switches import (
 from planner.search.pool import Pool
 from planner.search.ranking import rank
 from planner.search.refinement import other_orders, refine
-from planner.search.remedies import Remedies
-from planner.search.shortfall import explain_haste, explain_shortfall, leanest_plan
+from planner.search.shortfall import leanest_plan
 from planner.search.simplicity import Complexity, has_trainer, unpriced_complexity
 from planner.search.space import Space
 from planner.search.table.candidates import SPLIT, Candidates, with_columns, with_splits_of
@@ -47,55 +41,12 @@ OBJECTIVE = "additive step time"
 _SOLVES, _SOLVES_A_MESH, _SOLVES_UNTIL_A_FIT, _SOLVES_FOR_SIMPLICITY = 8, 2, 30, 2
 _EARLY_TRIES, _EARLY_GAIN = 4, 0.03  # of a group's best meshes, for a time with which to prune the next groups
 _TRIES_A_RUNNER_UP, _TRIES_FOR_SIMPLICITY = 3, 60
+_FRUITLESS_SOLVES = 3  # in a row, after which the estimates that promised a gain are no longer trusted
 _OP_LAYOUT_GAIN = 0.1  # the most that layouts chosen op by op are expected to gain on a mesh
 _SPLITS_A_SWITCH = 2
 _HOST_OVERFLOWS = 100  # after which a job is given up, since the bounds know nothing of the host's memory
 _WAIT_FOR_A_PLAN_S = 0.5
 _NEGLIGIBLE = 0.001  # as a share of the step
-_NEARLY_THE_MOST_ROOM = 0.01  # how much headroom a tight plan may give up for speed
-
-
-@seldom_collecting()
-def search(
-    space: Space,
-    progress: Callable[[str], None] | None = None,
-    with_options: Callable[[Options], Space] | None = None,
-) -> Plan:
-    """Find the plan. If none leaves the job's headroom, find one that leaves about as much as any does.
-
-    If none fits, the error names the changes that would. Those that need another graph or engine use `with_options`.
-    """
-    check_job(space.graph, space.job)
-    check_engine(space.graph, space.job)
-    warn_of_idle_options(space.given, space.cluster.devices)
-    attempt = Search(space, progress)
-    if plan := attempt.run():
-        return plan
-    leanest, headroom = attempt.find_leanest(), space.job.headroom
-    if headroom and leanest and not leanest.estimate.safe and (leanest.estimate.fits or not attempt.stopped):
-        tight = space.with_headroom(max(0.0, room(leanest) - _NEARLY_THE_MOST_ROOM))
-        known = _with_headroom(leanest, tight.job.headroom) if leanest.estimate.fits else None
-        if plan := Search(tight, progress, attempt.started_s).run(known):
-            return _with_headroom(plan, headroom)
-
-    def fits(other: Space) -> bool:
-        return Search(other, started_s=attempt.started_s).any_layout_fits()
-
-    def fastest(other: Space) -> Plan | None:
-        # The time is that of the plan which the user would then get, so it leaves the headroom if it can.
-        searches = (Search(other.with_headroom(share), started_s=attempt.started_s) for share in (headroom, 0.0))
-        return next(filter(None, map(Search.fastest_standard_plan, searches)), None)
-
-    if attempt.stopped:
-        raise NoPlanFitsError(explain_haste(space, leanest))
-    bare = space.with_headroom(0.0)
-    shortfall = explain_shortfall(bare, leanest, attempt.findings.refusals)
-    raise NoPlanFitsError(f"{shortfall}\n{Remedies(bare, fits, fastest, with_options).advice()}")
-
-
-def _with_headroom(plan: Plan, headroom: float) -> Plan:
-    others = tuple(_with_headroom(other, headroom) for other in plan.runners_up)
-    return replace(plan, job=replace(plan.job, headroom=headroom), runners_up=others)
 
 
 class Search:
@@ -137,7 +88,7 @@ class Search:
         try:
             self._tick()
             space = self.space.with_job(seen.job) if seen else self.space
-            return leanest_plan(space, self.findings.refusals, self._tick)
+            return leanest_plan(space, self.findings.note_refusal, self._tick)
         except OutOfTimeError:
             self.stopped = True
             return seen
@@ -232,6 +183,7 @@ class Search:
     def _solve_promising_meshes(self) -> None:
         """The best mesh goes to the solvers in any case, and so does the best one with tp, for its op layouts."""
         solves, wants_tp = Counter[tuple[int, ...]](), self.space.engine.per_op_layouts
+        fruitless = 0
         for position in self.pool.by_estimate():
             estimate_s, fastest_s = self.pool.estimate_s(position), self.findings.fastest_s
             if len(self.solved) >= _SOLVES_UNTIL_A_FIT or (
@@ -240,10 +192,12 @@ class Search:
                 return
             mesh, has_tp = self.pool.mesh(position), self.pool.degree(position, "tp") > 1
             promising = estimate_s < fastest_s * (1 - _NEGLIGIBLE) or not self.solved
-            affordable = solves[mesh] < _SOLVES_A_MESH and (len(self.solved) < _SOLVES or fastest_s == inf)
+            has_patience = len(self.solved) < _SOLVES and fruitless < _FRUITLESS_SOLVES
+            affordable = solves[mesh] < _SOLVES_A_MESH and (has_patience or fastest_s == inf)
             if ((promising and affordable) or (has_tp and wants_tp)) and self._solve(position):
                 solves[mesh] += 1
                 wants_tp = wants_tp and not has_tp
+                fruitless = 0 if self.findings.fastest_s < fastest_s else fruitless + 1
 
     def _improve_fastest(self) -> None:
         """Try the fastest plan in the other rank orders, and with each single change that a report would show."""
@@ -310,8 +264,8 @@ class Search:
     def _plan_at(self, position: int) -> Plan | None:
         try:
             return self.pool.plan(position)
-        except InputError as error:
-            self.findings.refusals.append(str(error))
+        except InputError:
+            self.findings.note_refusal(self.pool.ranked.rows[position])
             return None
 
     def _simulate(self, position: int) -> bool:
@@ -344,7 +298,7 @@ class Search:
                 self.pool.space(position), start, self.findings.tolerated_s, self.budget, self._tick, op_layouts
             )
         except InputError as error:
-            self.findings.refusals.append(str(error))
+            self.findings.note_error(start, error)
             return False
         self.solved.append(position)
         if refined and self.findings.consider(refined.plan) and refined.gap:

@@ -3,6 +3,8 @@
 from collections import Counter
 from math import inf
 
+import numpy as np
+
 from cluster_specs.inputs.errors import InputError
 from planner.plans.checks import why_unsupported
 from planner.plans.plan import Plan
@@ -45,11 +47,23 @@ class Findings:
             self.plans = sorted([*self.plans, plan], key=time_s)
         return plan.estimate.safe
 
+    def note_refusal(self, row: np.void) -> None:
+        """Keep the reason why a candidate has no plan, unless that lies in a switch which the search itself chose."""
+        try:
+            self.space.plan(row)
+        except InputError as error:
+            self.refusals.append(str(error))
+
+    def note_error(self, plan: Plan, error: InputError) -> None:
+        """Keep the reason why a plan's pins cannot hold. If some mesh has tp, a lack of it is not that reason."""
+        if plan.degree("tp") > 1 or not (self.space.meshes()["tp"] > 1).any():
+            self.refusals.append(str(error))
+
     def obeys_pins(self, plan: Plan) -> bool:
         try:
             return all(obeys_pins(self.space, chunk.sharding) for chunk in plan.chunks)
         except InputError as error:
-            self.refusals.append(str(error))
+            self.note_error(plan, error)
             return False
 
     @property

@@ -4,18 +4,18 @@ from math import prod
 
 from cluster_specs.inputs.errors import warn
 from planner.program.request import Request
+from planner.program.switches import Scope, switches_in
 
 DEGREES = ("dp", "tp", "pp", "cp")
 
 
 def _needs(given: Request) -> dict[str, str]:
     """For each option that is held and does nothing without it, name the degree that must be above 1."""
-    held = {
-        ("schedule", "pp"): given.schedule not in (None, "1f1b"),  # which is also what a single stage runs
-        ("sequence_parallel", "tp"): given.sequence_parallel,
-        ("context_style", "cp"): given.context_style,
+    return {
+        switch.key: switch.needs.key
+        for switch in switches_in(Scope.LAYOUT)
+        if switch.needs and getattr(given, switch.key) not in (None, switch.default)
     }
-    return {key: degree for (key, degree), applies in held.items() if applies}
 
 
 def unassigned_devices(given: Request, devices: int) -> int:

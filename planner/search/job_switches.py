@@ -1,6 +1,6 @@
 """Choosing the switches of the whole job, such as its kernels, one at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -9,6 +9,7 @@ from planner.graph.caching import cached_on_owner
 from planner.plans.checks import why_job_unsupported, why_unsupported
 from planner.plans.plan import Plan
 from planner.program.job import Job, job_variants
+from planner.program.switches import SWITCHES
 from planner.search.findings import host_room, room
 from planner.search.guesses import sample_plan, usual_plans
 from planner.search.space import Space
@@ -21,41 +22,48 @@ _Change = frozenset[tuple[str, Any]]
 
 
 def starting_spaces(space: Space, tick: Tick) -> list[Space]:
-    """List the jobs under which all meshes are searched: one with the fastest switches, and perhaps a second.
+    """List the jobs under which all meshes are searched. The last has the fastest switches for a usual layout.
 
-    If the trainer's users turn on a switch that rules some layouts out, both of its values are needed.
+    If the trainer's users also turn on switches that rule some layouts out, the job with those comes before it.
     """
-    usual = space.job.trainer.limits(space.graph, space.job).usual_switches()
-    job = space.job
-    for key, value in usual.items():
-        if getattr(space.given, key) is None and not why_job_unsupported(space.graph, job.with_values(**{key: value})):
-            job = job.with_values(**{key: value})
-    restricting = {key: False for key in usual if job.value(key) is True and getattr(space.given, key) is None}
-    # The sample is simulated without them, since it is no layout that was made for them.
-    fast = fastest_job(space.with_job(job.with_values(**restricting)), tick).with_values(**restricting)
-    with_usual = fast.with_values(**dict.fromkeys(restricting, True))
-    jobs = [
-        own for own in dict.fromkeys([with_usual, fast]) if own == fast or not why_job_unsupported(space.graph, own)
-    ]
-    return [own for own in map(space.with_job, jobs) if own.job == fast or len(own.meshes())]
+    limits = space.job.trainer.limits(space.graph, space.job)
+    restricting = limits.restricting_switches()
+    fast = fastest_job(_with_open_switches(space, limits.usual_switches()), tick)
+    free = _with_open_switches(space.with_job(fast), dict.fromkeys(restricting, False))
+    restricted = _with_open_switches(free, dict.fromkeys(restricting, True))
+    return [restricted, free] if restricted.job != free.job and len(restricted.meshes()) else [free]
+
+
+def _with_open_switches(space: Space, values: Mapping[str, Any]) -> Space:
+    """Set those of these switches that the user has left open, and that the trainer can run with the others."""
+    for key, value in values.items():
+        job = space.job.with_values(**{key: value})
+        if getattr(space.given, key) is None and not why_job_unsupported(space.graph, job):
+            space = space.with_job(job)
+    return space
 
 
 def without_idle_switches(space: Space, plan: Plan) -> Plan:
-    """Take back what the search started with, if the plan's layout gives it nothing to do."""
-    modes, job = {mode for chunk in plan.chunks for mode in chunk.recompute_modes(plan.graph)}, plan.job
-    idle = {"recompute_modules": "selective" not in modes, "dispatcher": plan.degree("ep") == 1}
-    keys = [key for key, is_idle in idle.items() if is_idle and job.trainer.has(key) and not getattr(space.given, key)]
-    return under(plan, job.with_values(**{key: job.trainer.default(key) for key in keys}))
+    """Take back each switch that the search has set, if the plan's layout gives it nothing to do."""
+    job, layout = plan.job, plan.layout.to_dict()
+    if any("selective" in chunk.recompute_modes(plan.graph) for chunk in plan.chunks):
+        layout["recompute"] = "selective"
+    chosen = [key for key, _ in job.switches if SWITCHES[key].searchable and getattr(space.given, key) is None]
+    idle = [key for key in chosen if SWITCHES[key].is_idle(layout.__getitem__)]
+    return under(plan, job.with_values(**{key: job.trainer.default(key) for key in idle}))
 
 
 def fastest_job(space: Space, tick: Tick) -> Job:
-    """Choose the switches that make a usual layout fastest, whether or not it fits."""
+    """Choose the switches that make a usual layout fastest, whether or not it fits.
+
+    Of equals, the one that saves a device's memory wins, but not by offloading: that is free only in some layouts.
+    """
     if len(job_variants(space.job, space.given)) == 1 or not (sample := sample_plan(space)):
         return space.job
     plans = [sample]
 
     def fastest() -> Plan:
-        return min(plans, key=lambda plan: (_time_s(plan), _allocated_gib(plan)))
+        return min(plans, key=lambda plan: (_time_s(plan), len(plan.job.value("offload")), _allocated_gib(plan)))
 
     for other in one_switch_at_a_time(space, fastest, tick):
         plans.append(other)

@@ -19,6 +19,7 @@ from planner.sharding.meshes import DEFAULT_ORDER
 from spmd_rules import Mesh
 
 _ATTEMPTS = 3
+_NOTICEABLY_ROOMIER = 0.005  # as a share of a stage's memory
 
 
 class Refined(NamedTuple):
@@ -46,13 +47,12 @@ def refine(
         tried.add(chunks)
         plan = replace(start, chunks=chunks)
         # The simulator alone decides what fits. If it finds room to spare, less recompute may do.
+        stages = plan.estimate.simulation.stages
+        gained = partitioner.correct([own.required_nbytes - plan.job.safe_nbytes(own.limit_nbytes) for own in stages])
         if plan.estimate.safe:
             fitting.append(Refined(plan, max(gap, left)))
-            if all(chunk.recompute == "none" for chunk in chunks):
+            if gained < _NOTICEABLY_ROOMIER or all(chunk.recompute == "none" for chunk in chunks):
                 break
-        partitioner.correct(
-            [s.required_nbytes - plan.job.safe_nbytes(s.limit_nbytes) for s in plan.estimate.simulation.stages]
-        )
     return min(fitting, key=lambda refined: refined.plan.estimate.step_time_s, default=None)
 
 

@@ -11,7 +11,6 @@ from planner.ops.analysis import has_sequence
 from planner.plans.checks import why_unsupported
 from planner.plans.plan import Plan
 from planner.plans.standard import standard_plan
-from planner.program.switches import SWITCHES
 from planner.search.findings import room
 from planner.search.guesses import smallest_batches
 from planner.search.held import DEGREES, unassigned_devices
@@ -52,8 +51,8 @@ def _how_far_over(plan: Plan) -> str:
     )
 
 
-def leanest_plan(space: Space, refusals: list[str], tick: Callable[[], None]) -> Plan | None:
-    """Find the standard plan that needs the least memory. What stands in the way of others is added to `refusals`."""
+def leanest_plan(space: Space, on_refusal: Callable[[np.void], None], tick: Callable[[], None]) -> Plan | None:
+    """Find the standard plan that needs the least memory. `on_refusal` gets each candidate that has no plan."""
     lean = replace(space, given=space.given.model_copy(update={"recompute": space.recompute_modes[-1]}))
     table = CostTable(lean, smallest_batches(lean.meshes()), tick)
     ranked = rank(table, np.arange(len(table.rows)), must_fit=False)
@@ -62,8 +61,8 @@ def leanest_plan(space: Space, refusals: list[str], tick: Callable[[], None]) ->
         tick()
         try:
             plans.append(lean.plan(ranked.rows[position]))
-        except InputError as error:
-            refusals.append(str(error))
+        except InputError:
+            on_refusal(ranked.rows[position])
         if len(plans) == _LEANEST_TRIED:
             break
 
@@ -76,12 +75,6 @@ def leanest_plan(space: Space, refusals: list[str], tick: Callable[[], None]) ->
 
 def _why_impossible(space: Space, refusals: Sequence[str]) -> str:
     graph, given, devices, batch = space.graph, space.given, space.cluster.devices, space.job.global_batch
-    # That a pin needs tp is the cause only if no mesh has any. Otherwise it is the engine's layouts that disobey it.
-    if (space.meshes()["tp"] > 1).any():
-        refusals = [reason for reason in refusals if "needs tp above 1" not in reason]
-    # Nor is a switch the cause if the search itself chose it.
-    chosen = [key for key, _ in space.job.switches if SWITCHES[key].searchable and getattr(given, key) is None]
-    refusals = [reason for reason in refusals if not any(f"cannot run {key} " in reason for key in chosen)]
     if refusals:
         return Counter(refusals).most_common(1)[0][0]
     if given.pins and len(space.meshes()):

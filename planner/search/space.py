@@ -18,6 +18,7 @@ from planner.plans.checks import why_pipeline_unsupported, why_split_unsupported
 from planner.plans.plan import Plan
 from planner.plans.standard import context_styles, standard_plan, why_batch_unsupported
 from planner.pricing.stage_cost import StageHardware, stage_hardware
+from planner.program.decisions import most_chunks
 from planner.program.engine import Engine
 from planner.program.job import Job
 from planner.program.limits import Split
@@ -128,17 +129,19 @@ class Space:
             return []
         if why_pipeline_unsupported(self.graph, self.job, pp, schedule, micro_batches):
             return []
-        most = len(self.bounds) - 1 if self.bounds else self.layers
-        limit = _MOST_VIRTUAL_STAGES_OF_MANY_BLOCKS if len(self.graph.blocks) > _MANY_BLOCKS else _MOST_VIRTUAL_STAGES
-        counts = [most // pp] if self.bounds else _virtual_counts(most / pp, limit)
         return [
-            virtual
-            for virtual in self._open("virtual_stages", counts)
-            if (pp * virtual == most if self.bounds else pp * virtual <= most + (2 if self.given.virtual_stages else 0))
-            and not schedule_fault(schedule, pp, virtual, micro_batches)
-            # Uneven groups of micro-batches hold more of them at once, so they are tried only if pp is held.
-            and (virtual == 1 or micro_batches % pp == 0 or self.given.pp)
+            virtual for virtual in self._chunk_counts(pp) if not schedule_fault(schedule, pp, virtual, micro_batches)
         ]
+
+    @cached_on_owner
+    def _chunk_counts(self, pp: int) -> list[int]:
+        if self.bounds:
+            chunks = len(self.bounds) - 1
+            return [virtual for virtual in self._open("virtual_stages", [chunks // pp]) if pp * virtual == chunks]
+        most = most_chunks(self.graph) if self.engine.uneven_stages or self.given.virtual_stages else self.layers
+        limit = _MOST_VIRTUAL_STAGES_OF_MANY_BLOCKS if len(self.graph.blocks) > _MANY_BLOCKS else _MOST_VIRTUAL_STAGES
+        counts = sorted({*_virtual_counts(self.layers / pp, limit), *_virtual_counts(most // pp, limit)[-1:]})
+        return [virtual for virtual in self._open("virtual_stages", counts) if pp * virtual <= most]
 
     @cached_on_owner
     def hardware(self, pp: int) -> list[StageHardware]:

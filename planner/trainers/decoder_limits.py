@@ -16,6 +16,7 @@ class DecoderLimits(Limits):
         super().__init__(graph, job)
         self.spec, self.traits = decoder_of(graph), traits_of(graph)
         roles = [layer.block.role for layer in graph.layers]
+        self.has_dense_mlps = self.spec and any(kind.mlp == "dense" for kind in self.spec.kinds)
         edges = 2 + prediction_layers(graph)
         self.cut_inside = self.spec and (roles.count("layer"), roles.count("edge")) != (self.spec.layers, edges)
 
@@ -29,7 +30,7 @@ class DecoderLimits(Limits):
         }
 
     def widths(self, spec: Decoder, split: Split) -> Obstacles:
-        experts, dense = spec.experts, any(kind.mlp == "dense" for kind in spec.kinds)
+        experts, dense = spec.experts, self.has_dense_mlps
         groups = spec.mamba.groups if spec.mamba else spec.delta_net.key_heads if spec.delta_net else split.tp
         return {
             f"{groups} groups of linear attention's or Mamba's heads on tp {split.tp}": groups % split.tp,

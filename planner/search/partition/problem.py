@@ -71,11 +71,16 @@ class Partitioner:
         stops = np.cumsum(self.ranges.length[picked["range"]]).tolist()
         return tuple(map(self._chunk, [0, *stops], stops, picked)), partition.gap
 
-    def correct(self, excess_nbytes: Sequence[float]) -> None:
-        """Given each stage's true excess under the last answer, move its limit by as much as the sum was out."""
+    def correct(self, excess_nbytes: Sequence[float]) -> float:
+        """Given each stage's true excess under the last answer, move its limit by as much as the sum was out.
+
+        Return the largest share by which a limit has risen.
+        """
+        before = np.array(self.limits_nbytes)
         for stage, (own, excess) in enumerate(zip(self.placement.chunks_of, excess_nbytes)):
             summed_nbytes = sum(self._held_nbytes(chunk, self._picked[chunk]) for chunk in own)
             self.limits_nbytes[stage] = float(np.max(summed_nbytes)) - excess / (1 + self.plan.engine.memory_slack)
+        return float(np.max(self.limits_nbytes / before)) - 1
 
     def _ranges(self, slowest_s: float) -> tuple[Ranges, list[Array]]:
         """List the ranges of layers, and which of them each chunk may take."""

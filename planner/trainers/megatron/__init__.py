@@ -21,7 +21,8 @@ ENGINE = Engine(
         "schedule": ("1f1b", "interleaved"),
         "loss_kernel": ("plain", "fused"),
     },
-    searched={"recompute_modules": _MODULES_WORTH_TRYING},
+    # No fitted run had the dispatcher all-gather, so its price is too uncertain to recommend it on.
+    searched={"recompute_modules": _MODULES_WORTH_TRYING, "dispatcher": ("all-to-all", "deepep", "hybridep")},
     variants={("tp_overlap", False): {"tensor_overlap": 0.0}},
     pipelined_zero_stages=(0, 1),  # the others are its own FSDP
     fp8_recipe="delayed",

@@ -84,7 +84,10 @@ class MegatronLimits(DecoderLimits):
             return {}
         cheap = () if self._has_delayed_scaling() else ("norm", "activation")
         modules = cheap + (("mla-up",) if self.spec.latent else ())
-        return {"dispatcher": "deepep", "ep_overlap": True, "recompute_modules": modules}
+        return {"dispatcher": "deepep", "recompute_modules": modules}
+
+    def restricting_switches(self) -> tuple[str, ...]:
+        return ("ep_overlap",)
 
     def _has_delayed_scaling(self) -> bool:
         return self.job.precision == "fp8" and self.job.configured_engine.fp8_recipe == "delayed"

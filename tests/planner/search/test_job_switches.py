@@ -76,3 +76,23 @@ def test_experts_get_a_plan_as_fast_as_the_one_that_their_users_would_write():
     usual = estimate("qwen3-235b-a22b", "32x8xH100", **job, **layout, **switches, cuda_graphs="partial").estimate
     found = plan("qwen3-235b-a22b", "32x8xH100", **job, headroom=0, tolerance=0)
     assert usual.fits and found.estimate.step_time_s <= usual.step_time_s and found.layout.ep >= 16
+
+
+@pytest.mark.parametrize("degrees", [{"tp": 1}, {"tp": 2}])
+def test_a_plan_keeps_no_switch_that_has_nothing_to_act_on(degrees):
+    found = plan(MODEL, cluster(1, 4, "80 GiB"), **JOB | {"engine": "megatron"}, **degrees, tolerance=0, top=2)
+    for each in (found, *found.runners_up):
+        assert each.job.value("tp_overlap") == (each.layout.tp > 1)
+
+
+@pytest.mark.parametrize(
+    ("layers", "micro_batches", "virtual_stages"),
+    [
+        pytest.param(8, 7, 2, id="micro-batches that do not divide by pp"),
+        pytest.param(6, 4, 2, id="chunks without layers"),
+    ],
+)
+def test_every_pipeline_that_megatron_has_is_searched(layers, micro_batches, virtual_stages):
+    job = Job.of(engine_named("megatron"), micro_batches, 4096)
+    space = Space(decoder(layers=layers), load_cluster("4xH100"), job, Request())
+    assert virtual_stages in space.virtual_stages(4, "interleaved", micro_batches)
