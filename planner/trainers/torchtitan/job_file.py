@@ -40,7 +40,7 @@ flavors[{flavor!r}] = replace(
 
 def obstacles(plan: Decisions) -> Obstacles:
     limits = TorchtitanLimits(plan.graph, plan.job.with_values(compile=False))
-    return limits.beyond_older(plan.mesh) | {
+    return limits.beyond_older(plan.mesh, plan.chunks[0].zero) | {
         f"{plan.schedule} with torch.compile": forced(plan).get("compile") is False and limits.compiles()
     }
 

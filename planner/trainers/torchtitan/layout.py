@@ -3,14 +3,19 @@
 from planner.program.decisions import Decisions
 from planner.trainers.flag_table import Flags
 
+DEFERRED_REDUCTION = "parallelism.fsdp_defer_gradient_reduction"
+
 
 def data_parallelism(plan: Decisions) -> Flags:
     zero = plan.chunks[0].zero
     shard = plan.degree("zero") // plan.degree("cp") if zero else 1  # FSDP shards over cp as well, unasked
+    # FSDP amounts to ZeRO-1 if it keeps whole weights and gradients until the step ends. A pipeline does that anyway.
+    defers = zero == 1 and plan.degree("pp") == 1
     return {
         "parallelism.data_parallel_replicate_degree": plan.degree("dp") // shard,
         "parallelism.data_parallel_shard_degree": shard,
-        "parallelism.fsdp_reshard_after_forward": "never" if zero == 2 else "default",
+        "parallelism.fsdp_reshard_after_forward": "never" if zero == 2 or defers else "default",
+        **({DEFERRED_REDUCTION: True} if defers else {}),
     }
 
 

@@ -59,11 +59,10 @@ class TorchtitanLimits(DecoderLimits):
     def storage(self, mesh: Mesh, zero: int) -> Obstacles:
         dp, cp, tp, pp, ep, group = (mesh.size(mesh.axes(role)) for role in ("dp", "cp", "tp", "pp", "ep", "zero"))
         return {
-            "ZeRO-0 beside tp, pp, cp or ep (they need FSDP: zero 1 with pp, else 2 or 3)": not zero
+            "ZeRO-0 beside tp, pp, cp or ep (they need FSDP: zero 1, or without pp also 2 or 3)": not zero
             and dp * cp > 1
             and tp * pp * cp * ep > 1,
-            **self._in_no_one_release(mesh),
-            "ZeRO-1 without a pipeline": zero == 1 and pp == 1,
+            **self._in_no_one_release(mesh, zero),
             "ep_overlap without a pipeline": self.job.value("ep_overlap") and pp == 1,
             # Its mixed precision is FSDP's. Without that it would train in fp32, and only warn.
             f"tp or pp in {self.job.precision} without dp or cp to shard over": (group == 1 or not zero)
@@ -99,21 +98,22 @@ class TorchtitanLimits(DecoderLimits):
             f"cp {cp} unless seq_len divides by {multiple}": cp > 1 and (self.job.seq_len or 1) % multiple,
         }
 
-    def beyond_older(self, mesh: Mesh) -> Obstacles:
+    def beyond_older(self, mesh: Mesh, zero: int) -> Obstacles:
         """List what only 0.4 can run."""
         name, buildable = self.closest_model(older=True)
         return {
             f"{self.graph.name}, with its tied embeddings and rotary scaling": set(self.traits) - buildable,
+            "ZeRO-1 without a pipeline": zero == 1 and not mesh.axes("pp"),
             "with cuda_graphs": self.job.value("cuda_graphs") != "none",
             "the dispatcher hybridep": self.job.value("dispatcher") == "hybridep",
             f"a pipeline of {self.graph.name}": mesh.axes("pp") and name == "qwen3",
         }
 
-    def _in_no_one_release(self, mesh: Mesh) -> Obstacles:
+    def _in_no_one_release(self, mesh: Mesh, zero: int) -> Obstacles:
         return {
             f"this in any one release: 0.4 cannot run {old}, and 0.2.2 cannot run {new}": True
             for old, needs_older in self.beyond_newest(mesh).items()
-            for new, needs_newest in self.beyond_older(mesh).items()
+            for new, needs_newest in self.beyond_older(mesh, zero).items()
             if needs_older and needs_newest
         }
 

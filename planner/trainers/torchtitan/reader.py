@@ -17,6 +17,7 @@ from planner.trainers.reading.logs import NUMBER, TIME, number, timed_steps
 from planner.trainers.reading.reading import DEVICES, Reader, Reading, Sizes, Speller, names_in
 from planner.trainers.torchtitan import job_file, recipe
 from planner.trainers.torchtitan.flags import FLAGS, TOML_FLAGS
+from planner.trainers.torchtitan.layout import DEFERRED_REDUCTION
 from planner.trainers.torchtitan.read_model import read_model
 from planner.trainers.torchtitan.read_recipe import recipe_document
 
@@ -160,7 +161,10 @@ def _read_data_parallelism(reading: Reading, is_whole: bool) -> None:
     if not (is_whole or _SHARDS in reading.settings):
         return
     zero = 0 if shards == cp == 1 else 2 if reading.text(policy, "zero") == "never" else 3
-    reading.state("zero", zero, *((_SHARDS, policy) if zero == 2 else (_SHARDS,)))
+    if zero == 2 and reading.is_on(DEFERRED_REDUCTION, "zero"):
+        reading.state("zero", 1, _SHARDS, policy, DEFERRED_REDUCTION)
+    else:
+        reading.state("zero", zero, *((_SHARDS, policy) if zero == 2 else (_SHARDS,)))
     if zero and replicas > 1:
         reading.later.append(lambda sizes: {"zero_group": sizes.dp // replicas * sizes.cp})
     if shards and not reading.unknown.keys() & {"tp", "pp", "cp", "zero"}:

@@ -1,6 +1,6 @@
 """The fields of torchtitan's declaration in which its two releases differ.
 
-FSDP fetches the weights for each micro-batch, except in a pipeline, which is the only place for ZeRO-1.
+FSDP fetches the weights for each micro-batch, except under ZeRO-1.
 """
 
 from typing import Any

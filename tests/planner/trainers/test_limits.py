@@ -32,7 +32,7 @@ REFUSED = [
     ("torchtitan", "llama", {"tp": 4, "pp": 4, "zero": 1, **SP}, "without dp or cp"),
     ("torchtitan", "llama", {"cp": 4, "zero": 3, "zero_group": 2, "context_style": "all-gather"}, "multiple of cp"),
     ("torchtitan", "llama", {"pp": 4, "zero": 1, "micro_batch": 8}, "fewer micro-batches than stages"),
-    ("torchtitan", "llama", {"zero": 1}, "ZeRO-1 without a pipeline"),
+    ("torchtitan", "llama", {"zero": 1, "precision": "fp8"}, "0.2.2 cannot run ZeRO-1 without a pipeline"),
     ("torchtitan", "llama", {"precision": "fp16"}, "in fp16"),
     ("torchtitan", "llama", {"recompute": "full", "recompute_layers": 2}, "recompute of only some"),
     ("torchtitan", "mixtral", {"pp": 2, "zero": 1, "tp": 2, **SP}, "etp, and 0.2.2 cannot run a pipeline of mixtral"),

@@ -57,6 +57,7 @@ def check_steps(script, plan, release, folder, **variables):
     [
         ("llama-3.1", 2, {"zero": 3, "recompute": "selective"}),
         ("llama", 2, {"zero": 0, "precision": "bf16"}),
+        ("llama", 2, {"zero": 1, "micro_batch": 1}),
         ("llama", 4, {"zero": 2, "zero_group": 2, "micro_batch": 1, "recompute": "full"}),
         ("qwen3", 4, {"zero": 3, "tp": 2, **SP}),
         ("llama-3.2", 2, {"zero": 3, "cp": 2, "seq_len": 256, "global_batch": 2}),
