@@ -20,7 +20,7 @@ from planner.accuracy.jobs import JobRun
 from planner.accuracy.run_plans import plan_of
 from planner.accuracy.runs import Run, read_runs
 from planner.accuracy.scoring import Prediction, errors_of, score
-from planner.pricing.caveats import kind_of
+from planner.pricing.caveats import has_long_sequences, kind_of
 from planner.pricing.simulation import step_seconds
 from planner.program.engine import Engine
 from planner.trainers import all_engines
@@ -197,7 +197,10 @@ def main() -> None:
         print_spread(f"Left out, {kind}", columns["left out"][kinds == kind])
     if arguments.others:
         scored = [score(entry).prediction for entry in read_runs(arguments.others)]
-        print_spread("Others", np.log1p([each.time_error for each in scored if each and each.time_error is not None]))
+        timed = [each for each in scored if each and each.time_error is not None]
+        errors = np.log1p([each.time_error or 0.0 for each in timed])
+        print_spread("Others", errors)
+        print_spread("Others, long sequences", errors[[has_long_sequences(plan_of(each.run)) for each in timed]])
     if arguments.plot:
         plot(runs, columns["left out"], arguments.plot, arguments.omit)
 

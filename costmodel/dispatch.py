@@ -1,5 +1,6 @@
 """The time that tokens take to reach their experts, or to come back. docs/cost-model.md explains it."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import comb, prod
 from typing import NamedTuple
@@ -14,10 +15,27 @@ class Dispatcher(NamedTuple):
     network_efficiency: float  # the share of a NIC's rate that it reaches
     bytes_per_s: float  # the most that the cores which it is given send within a domain
     sorts: bool  # what arrives is copied once more, to lie expert by expert
+    # The room in its own buffers, in tokens, given those of one device, the devices, and the domains that they span.
+    buffered_tokens: Callable[[float, int, int], float]
+
+
+def _deepep_queues(tokens: float, devices: int, domains: int) -> float:
+    """Each of its 10 channels has a queue for each device of the node, and one each way for each node."""
+    if domains == 1:
+        return 10 * min(devices, 8) * 256
+    return 10 * (8 * 288 + 2 * domains * 128)
+
+
+def _hybridep_worst_case(tokens: float, devices: int, domains: int) -> float:
+    """All tokens of all devices might choose one expert. Those from other domains pass through a buffer more."""
+    return tokens * (devices + domains - 1)
 
 
 # From their authors' measurements, of DeepEP with 24 cores and of HybridEP with 16.
-DISPATCHERS = {"deepep": Dispatcher(0.87, 440e9, sorts=True), "hybridep": Dispatcher(0.7, 460e9, sorts=False)}
+DISPATCHERS = {
+    "deepep": Dispatcher(0.87, 440e9, sorts=True, buffered_tokens=_deepep_queues),
+    "hybridep": Dispatcher(0.7, 460e9, sorts=False, buffered_tokens=_hybridep_worst_case),
+}
 
 
 def sorts_arrivals(dispatcher: str) -> bool:

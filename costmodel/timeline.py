@@ -12,8 +12,11 @@ from costmodel.host import copy_seconds, host_streaming_seconds
 from costmodel.kernels import kernel_seconds, streaming_seconds
 from costmodel.records import DTYPE_BYTES, Collective, Kernel
 
-CAUSES = ("compute", "recompute", "tensor", "context", "expert", "data", "pipeline", "bubble", "optimizer", "host")
-ON_DEVICE = ("compute", "recompute", "optimizer")
+_TRAFFIC = ("tensor", "context", "expert", "data", "pipeline")
+CAUSES = ("compute", "recompute", *_TRAFFIC, "bubble", "optimizer", "host", "launch")
+"""Of these, `host` is offloading, and `launch` is the time for which the device waits for its next kernel."""
+
+ON_DEVICE = ("compute", "recompute", "optimizer", "launch")
 
 OVERLAPPED = "overlapped"
 """The cause of data traffic that runs beside compute, until `Pricer.hidden` has found how much of it shows."""

@@ -89,7 +89,7 @@ def elapsed(loads: dict[Phase, Load]) -> BlockSeconds:
             for phase, share in _SHARE_OF_A_PAIR.items()
         }
     return {
-        phase: load.elapsed("compute" if phase in MICRO_BATCH_PHASES else "optimizer") for phase, load in loads.items()
+        phase: load.elapsed("launch" if phase in MICRO_BATCH_PHASES else "optimizer") for phase, load in loads.items()
     }
 
 

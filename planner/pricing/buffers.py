@@ -287,12 +287,12 @@ def chunk_memory(
 
 
 def stage_held(program: Program, stage: int, engine: Engine | None = None) -> Held:
-    return held_together((block_held(program.shape_env, b, engine), count) for b, count in _blocks_of(program, stage))
+    return held_together((block_held(program.shape_env, b, engine), count) for b, count in program.stage_blocks(stage))
 
 
 def update_nbytes(program: Program, stage: int, engine: Engine | None = None) -> float:
     """Return the most that a stage needs in passing for what it does once a step."""
-    blocks = _blocks_of(program, stage)
+    blocks = program.stage_blocks(stage)
     uses = {block: known_block_memory(program.shape_env, block, engine).uses for block, _ in blocks}
     nbytes = max(own[phase].peak_nbytes for own in uses.values() for phase in STEP_PHASES)
     if engine and engine.updates_at_once:
@@ -311,25 +311,9 @@ def _last_moments_nbytes(block: BlockProgram, shape_env: ShapeEnv) -> Number:
     return sum([nbytes_of(value, shape_env) for value in moments])
 
 
-def retaining_nbytes(program: Program, stage: int, engine: Engine) -> float:
-    """Return the activations at the end of a backward pass that keeps each layer's input and its gradient.
-
-    FSDP did that in measured runs of layers with frozen weights. Today's release does not.
-    """
-
-    def retains(block: BlockProgram) -> bool:
-        offloads = any(value.on_host for value in block.liveness.live_after[Phase.FORWARD])
-        return block.repeated and not offloads and any(f.transient and not f.accumulator for f in block.flows)
-
-    shape_env, layers = program.shape_env, [(b, count) for b, count in _blocks_of(program, stage) if retains(b)]
-    retained = sum(2 * count * nbytes_of(value, shape_env) for block, count in layers for value in block.inputs)
-    passing = (known_block_memory(shape_env, block, engine).uses[Phase.BACKWARD].peak_nbytes for block, _ in layers)
-    return float(retained + max(passing, default=0.0))
-
-
 def host_nbytes(program: Program, stage: int) -> float:
     """Return the most that one device of a stage keeps in its host's memory."""
-    shape_env, blocks = program.shape_env, _blocks_of(program, stage)
+    shape_env, blocks = program.shape_env, program.stage_blocks(stage)
 
     def on_host(values: Iterable[Value]) -> float:
         return float(sum(nbytes_of(value, shape_env) for value in values if value.on_host))
@@ -345,10 +329,6 @@ def host_nbytes(program: Program, stage: int) -> float:
     signs = {FORWARD: 1, BACKWARD: -1}
     changes = (signs.get(action.phase, 0) * kept[action.chunk] for action in program.table[stage])
     return state_nbytes + max(accumulate(changes))
-
-
-def _blocks_of(program: Program, stage: int) -> list[tuple[BlockProgram, int]]:
-    return [counted for chunk in program.stage_chunks(stage) for counted in chunk.counted()]
 
 
 def live_nbytes(program: Program) -> list[float]:

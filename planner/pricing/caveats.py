@@ -43,6 +43,7 @@ CHECKED = {
     "fine-tuning": Spread(0.89, 1.21, f"published runs of fine-tuning, {_LEFT_OUT}"),
 }
 UNCHECKED = Spread(0.61, 1.27, "published runs that also lie outside what was fitted")
+LONG_HIGH = 1.46  # the upper factor of those among them that have long sequences
 
 
 def kind_of(plan: Decisions) -> str:
@@ -56,12 +57,21 @@ def kind_of(plan: Decisions) -> str:
     return "experts, one domain" if is_local else "experts, across nodes"
 
 
+def has_long_sequences(plan: Decisions) -> bool:
+    """On Ampere, fitted runs cover long sequences. On newer devices, the speed of attention differs by release."""
+    architectures = {device.architecture for device in plan.cluster.device_kinds(0, plan.cluster.devices)}
+    return (plan.job.seq_len or 0) >= _LONG_SEQUENCE and not architectures.isdisjoint({"hopper", "blackwell"})
+
+
 def trust_in(plan: Decisions, step_time_s: float) -> tuple[tuple[float, float], tuple[str, ...]]:
     """The error range in seconds, and the caveats, of which the last says what that range rests on."""
     caveats = tuple(_unchecked(plan))
     own = CHECKED[kind_of(plan)]
     spread = UNCHECKED._replace(high=max(UNCHECKED.high, own.high)) if caveats else own
     basis = f"The error range holds 80% of {spread.basis}."
+    if has_long_sequences(plan):
+        spread = spread._replace(high=max(spread.high, LONG_HIGH))
+        basis += " It is widened to hold those with long sequences."
     return (spread.low * step_time_s, spread.high * step_time_s), (*caveats, basis)
 
 
@@ -81,7 +91,7 @@ def _unchecked(plan: Decisions) -> Iterator[str]:
         yield f"The largest fitted run had {_MOST_MEASURED_DEVICES:,} devices."
     if (job.seq_len or 0) > _LONGEST_MEASURED_SEQUENCE:
         yield f"The longest sequence of a fitted run had {_LONGEST_MEASURED_SEQUENCE:,} tokens."
-    if (job.seq_len or 0) >= _LONG_SEQUENCE and {"hopper", "blackwell"} & {device.architecture for device in devices}:
+    if has_long_sequences(plan):
         yield "At this length, attention sets the pace. Kernels from before mid-2024 take up to 1.5 times as long."
     if "dispatch" in ops and not engine.dispatch_s:
         load = f"the busiest device is taken to get {engine.expert_imbalance:g} times the mean load"

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from cluster_specs import Cluster
 from costmodel.collectives import collective_seconds
-from costmodel.memory import MemoryUse, in_sequence, required_nbytes
+from costmodel.memory import MemoryUse, in_sequence
 from costmodel.pipeline import ChunkCost, StageOutcome, blocked_s, simulate
 from costmodel.records import DTYPE_BYTES, Collective, Group
 from costmodel.timeline import CAUSES, Pricer, Seconds, total
 from planner.graph.caching import cached_on_owner
 from planner.ops.local_op import ShapeEnv
 from planner.pricing.block_cost import BlockPricer, BlockSeconds
-from planner.pricing.buffers import chunk_memory, host_nbytes, retaining_nbytes, stage_held, update_nbytes
+from planner.pricing.buffers import chunk_memory, host_nbytes, stage_held, update_nbytes
+from planner.pricing.reserves import required_with_reserves
 from planner.pricing.stage_cost import (
     StageHardware,
     StageMemory,
@@ -24,7 +25,6 @@ from planner.pricing.stage_cost import (
     summed,
     time_s,
 )
-from planner.pricing.trainer_habits import reserved_logits_nbytes
 from planner.pricing.work import Place, collective_nbytes, nbytes_of
 from planner.program.engine import Engine
 from planner.program.lowering import group_of
@@ -76,8 +76,8 @@ def simulate_program(program: Program, mesh: Mesh, cluster: Cluster, engine: Eng
         program, engine, [own for _, own in stages], lambda i: chunk_memory(program, i, engine)
     )
     memories = [
-        _stage_memory(program, stage, hardware, outcome, engine)
-        for stage, ((hardware, _), outcome) in enumerate(zip(stages, outcomes))
+        _stage_memory(program, stage, hardware, pricer, outcome, engine)
+        for stage, ((hardware, pricer), outcome) in enumerate(zip(stages, outcomes))
     ]
     most_host_nbytes = max(host_nbytes(program, stage) for stage in range(program.stages))
     return Simulation(seconds, tuple(memories), tuple(costs), most_host_nbytes)
@@ -180,7 +180,7 @@ def priced_nbytes(program: Program) -> float:
 
 
 def _stage_memory(
-    program: Program, stage: int, hardware: StageHardware, outcome: StageOutcome, engine: Engine
+    program: Program, stage: int, hardware: StageHardware, pricer: BlockPricer, outcome: StageOutcome, engine: Engine
 ) -> StageMemory:
     held, updating_nbytes = stage_held(program, stage, engine), update_nbytes(program, stage, engine)
     activation_nbytes, with_gradients_nbytes = max(outcome.peak_nbytes, updating_nbytes), None
@@ -190,13 +190,4 @@ def _stage_memory(
         passes = in_sequence(chunk_memory(program, stage, engine, with_gradients=True))
         with_gradients_nbytes = max(passes.peak_nbytes, held.gradients + updating_nbytes)
     memory = stage_memory(held, activation_nbytes, engine, hardware.memory_nbytes, with_gradients_nbytes)
-    if engine.reserved_loss_copies and stage == program.placement.stage_of[-1]:
-        reserve_nbytes = reserved_logits_nbytes(program.chunks[-1].segments[-1].program, program.shape_env, engine)
-        most_nbytes = required_nbytes(
-            memory.allocated_nbytes + reserve_nbytes, engine, activation_nbytes + reserve_nbytes
-        )
-        memory = replace(memory, required_nbytes=most_nbytes)
-    if not (engine.retains_input_gradients and (retained_nbytes := retaining_nbytes(program, stage, engine))):
-        return memory
-    retaining = stage_memory(held, retained_nbytes, engine, hardware.memory_nbytes)
-    return replace(memory, required_nbytes=max(memory.required_nbytes, retaining.required_nbytes))
+    return replace(memory, required_nbytes=required_with_reserves(program, stage, memory, held, pricer, engine))

@@ -113,6 +113,10 @@ class Program:
     def stage_chunks(self, stage: int) -> tuple[ChunkProgram, ...]:
         return tuple(self.chunks[index] for index in self.placement.chunks_of[stage])
 
+    def stage_blocks(self, stage: int) -> list[tuple[BlockProgram, int]]:
+        """List the blocks of a stage, each with the number of times that it runs in a row."""
+        return [counted for chunk in self.stage_chunks(stage) for counted in chunk.counted()]
+
     def sent(self, chunk: int) -> tuple[Crossing, ...]:
         return self.chunks[chunk + 1].received if chunk + 1 < len(self.chunks) else ()
 

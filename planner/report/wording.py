@@ -15,6 +15,7 @@ CAUSES = {
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",
     "host": "offload",
+    "launch": "kernel launches",
 }
 """Traffic counts only where no compute hides it."""
 

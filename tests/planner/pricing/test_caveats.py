@@ -5,7 +5,7 @@ import pytest
 
 from planner import estimate, load_model
 from planner.models import Experts, build_decoder, llama_like
-from planner.pricing.caveats import CHECKED, UNCHECKED, trust_in
+from planner.pricing.caveats import CHECKED, LONG_HIGH, UNCHECKED, trust_in
 
 LLAMA = load_model(Path(__file__).parents[3] / "configs/models/tiny-llama.json")
 MIXTURE = build_decoder("mixture", llama_like(2, 64, 96, 8, 4, 256, 64, experts=Experts(8, 2, 96)))
@@ -40,13 +40,12 @@ def test_experts_have_the_range_of_their_own_kind(ep, kind):
         ({"cluster": "1x8xL40S"}, "No fitted run used L40S"),
         ({"cluster": MIXED}, "mixed kinds of device"),
         ({"cluster": "512x8xH100"}, "largest fitted run"),
-        ({"seq_len": 2**18}, "longest sequence"),
+        ({"seq_len": 2**18, "cluster": "1x8xA100"}, "longest sequence"),
         ({"model": MIXTURE, "ep": 2, "engine": "fsdp"}, "1.2 times the mean load"),
         ({"engine": "generic", "pp": 2, "schedule": "gpipe"}, "gpipe schedule"),
         ({"engine": "generic", "pp": 2, "zero": 2}, "pipeline with ZeRO-2"),
         ({"precision": "fp32"}, "fp32"),
         ({"optimizer": "muon"}, "Muon"),
-        ({"seq_len": 2**15}, "attention sets the pace"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -54,6 +53,15 @@ def test_a_job_unlike_them_says_how_and_has_the_wide_range(job, words):
     found = planned(**job).estimate
     assert any(words in caveat for caveat in found.caveats[:-1])
     assert_range(found, UNCHECKED)
+
+
+def test_the_range_of_long_sequences_holds_what_was_measured_of_them():
+    # NVIDIA's Llama 2 7B on 128 H100s with NeMo 24.03 took 14.5 s a step.
+    job = {"global_batch": 32, "seq_len": 2**17, "precision": "fp8", "tp": 4, "cp": 4, "zero": 1}
+    found = estimate("llama-2-7b", "16x8xH100", engine="nemo", sequence_parallel=True, **job).estimate
+    assert found.error_range == pytest.approx((UNCHECKED.low * found.step_time_s, LONG_HIGH * found.step_time_s))
+    assert found.error_range[0] < 14.5 < found.error_range[1]
+    assert any("attention sets the pace" in caveat for caveat in found.caveats)
 
 
 def test_a_layout_searched_op_by_op_is_unchecked():

@@ -104,6 +104,25 @@ def test_each_remedy_for_expert_traffic_helps():
     assert qwen(expert_imbalance=1).step_time_s < plain.step_time_s < qwen(expert_imbalance=2).step_time_s
 
 
+@pytest.mark.parametrize(("cluster", "buffer_mib"), [("16x4xGB200", 3584), ("8x8xH100", 3584 + 392)])
+def test_hybridep_reserves_the_buffers_of_its_manual(cluster, buffer_mib):
+    """Its example has 64 devices with 4,096 tokens of width 7,168 each: in one NVLink domain, and in 8 nodes."""
+    job = {"engine": "megatron", "global_batch": 64, "seq_len": 4096, "ep": 64, "zero": 1}
+    plain, deepep, hybridep = (
+        estimate("deepseek-v3", cluster, dispatcher=name, **job).estimate
+        for name in ("all-to-all", "deepep", "hybridep")
+    )
+    assert hybridep.allocated_gib == plain.allocated_gib
+    assert (hybridep.peak_memory_gib - plain.peak_memory_gib) * 1024 == pytest.approx(buffer_mib)
+    assert 0.25 < deepep.peak_memory_gib - plain.peak_memory_gib < 1
+
+
+def test_the_time_that_a_device_waits_for_its_host_is_not_called_compute():
+    small, graphed = (qwen(micro_batch=1, seq_len=512, cuda_graphs=scope) for scope in ("none", "partial"))
+    assert small.time_by_cause_s["launch"] > small.step_time_s / 2 > graphed.time_by_cause_s["launch"]
+    assert small.time_by_cause_s["compute"] == pytest.approx(graphed.time_by_cause_s["compute"], rel=0.02)
+
+
 def test_a_lone_micro_batch_has_no_partner_to_hide_its_tokens_behind():
     alone, overlapped = (qwen(global_batch=64, ep_overlap=on).step_time_s for on in (False, True))
     assert overlapped == pytest.approx(alone, rel=0.01)
@@ -132,7 +151,7 @@ def test_low_precision_weights_replace_the_16_bit_ones():
         (LLAMA, {"engine": "deepspeed", "tp_overlap": True}, "no such switch.*megatron"),
         (LLAMA, {"engine": "fsdp", "precision": "mxfp8"}, "fsdp cannot run in mxfp8"),
         (LLAMA, {"engine": "torch", "optimizer": "muon"}, "torch cannot run the optimizer muon"),
-        (LLAMA, {"fp8_recipe": "blockwise"}, "an fp8_recipe in bf16"),
+        (LLAMA, {"fp8_recipe": "blockwise"}, "cannot run fp8_recipe in bf16"),
         (LLAMA, {"dispatcher": "deepep"}, "has no experts"),
         (LLAMA, {"tp": 2, "tp_overlap": True}, "tp_overlap without sequence_parallel"),
         (LLAMA, {"layer_split": [1, 2]}, "adds up to 3, but .* has 4 layers"),
