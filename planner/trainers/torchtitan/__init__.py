@@ -7,7 +7,13 @@ from planner.trainers import fsdp, megatron
 from planner.trainers.torchtitan.limits import TorchtitanLimits
 from planner.trainers.torchtitan.releases import NEWEST, OLDER
 
-_DEFAULTS = {"compile": True, "fused_kernels": True, "loss_kernel": "chunked", "recompute": "selective"}
+_DEFAULTS = {
+    "compile": True,
+    "fused_kernels": True,
+    "loss_kernel": "chunked",
+    "recompute": "selective",
+    "sequence_parallel": True,
+}
 
 ENGINE = replace(
     fsdp.ENGINE,
