@@ -28,7 +28,9 @@ class KernelMemory(NamedTuple):
     backward_nbytes: Number = 0.0
 
 
-def _loss_memory(task: Task, shape_env: ShapeEnv, engine: Engine) -> KernelMemory:
+def _loss_memory(task: Task, block: BlockProgram, shape_env: ShapeEnv, engine: Engine) -> KernelMemory | None:
+    if engine.tiles_preference_logits and block.preference_logits:
+        return None
     parts = shape_env.mesh.size(_vocabulary_axes(task)) if engine.gathers_logits else 1
     plain_copies = engine.loss_copies + (engine.split_loss_copies if _vocabulary_axes(task) else 0)
     copies = (_LOGIT_COPIES + (0 if task.single_kernel else plain_copies)) * parts - _LOGIT_COPIES
@@ -40,7 +42,7 @@ def reserved_logits_nbytes(block: BlockProgram, shape_env: ShapeEnv, engine: Eng
     return engine.reserved_loss_copies * sum([nbytes_of(t.inputs[0], shape_env) for t in losses if not t.single_kernel])
 
 
-def _attention_memory(task: Task, shape_env: ShapeEnv, engine: Engine) -> KernelMemory:
+def _attention_memory(task: Task, block: BlockProgram, shape_env: ShapeEnv, engine: Engine) -> KernelMemory:
     assert task.call
     if not task.call.node.attrs.get("flash", True):
         # Besides those saved, there are the raw scores, and then the gradients of those and of the softmax.
@@ -53,11 +55,15 @@ def _attention_memory(task: Task, shape_env: ShapeEnv, engine: Engine) -> Kernel
     return KernelMemory(2 * larger(0.0, query_nbytes - key_nbytes))
 
 
-def _combine_memory(task: Task, shape_env: ShapeEnv, engine: Engine) -> KernelMemory | None:
-    return KernelMemory(-nbytes_of(task.inputs[0], shape_env)) if engine.gates_before_product else None
+def _combine_memory(task: Task, block: BlockProgram, shape_env: ShapeEnv, engine: Engine) -> KernelMemory | None:
+    """If the gates scale the experts' activations, their results are not saved. Offloaded ones are gone anyway."""
+    saved = block.liveness.live_after[Phase.FORWARD]
+    if not engine.gates_before_product or any(value.on_host and value.tensor.density < 1 for value in saved):
+        return None
+    return KernelMemory(-nbytes_of(task.inputs[0], shape_env))
 
 
-def _unfused_memory(task: Task, shape_env: ShapeEnv, engine: Engine) -> KernelMemory | None:
+def _unfused_memory(task: Task, block: BlockProgram, shape_env: ShapeEnv, engine: Engine) -> KernelMemory | None:
     assert task.call
     if task.single_kernel or not (unfused := OPS[task.call.node.op].unfused):
         return None
@@ -68,7 +74,7 @@ def _unfused_memory(task: Task, shape_env: ShapeEnv, engine: Engine) -> KernelMe
     return KernelMemory(saved_nbytes, backward_nbytes=elements * unfused.backward_nbytes)
 
 
-_KERNEL_MEMORY: dict[str, Callable[[Task, ShapeEnv, Engine], KernelMemory | None]] = {
+_KERNEL_MEMORY: dict[str, Callable[[Task, BlockProgram, ShapeEnv, Engine], KernelMemory | None]] = {
     _LOSS_OP: _loss_memory,
     "attention": _attention_memory,
     "combine": _combine_memory,
@@ -82,11 +88,10 @@ def extra_memory(block: BlockProgram, shape_env: ShapeEnv, engine: Engine) -> di
     # Of an op that is recomputed, only the later run saves anything.
     saving = {call.node: task for task, call in calls if not call.gradient}
     differentiated = {call.node for _, call in calls if call.gradient}
-    needs = {node: _KERNEL_MEMORY.get(node.op, _unfused_memory)(t, shape_env, engine) for node, t in saving.items()}
-    if any(value.on_host for value in block.liveness.live_after[Phase.FORWARD] if value.tensor.density < 1):
-        needs = {node: need for node, need in needs.items() if node.op != "combine"}  # it has left the device anyway
-    if engine.tiles_preference_logits and block.preference_logits:
-        needs = {node: need for node, need in needs.items() if node.op != _LOSS_OP}
+    needs = {
+        node: _KERNEL_MEMORY.get(node.op, _unfused_memory)(task, block, shape_env, engine)
+        for node, task in saving.items()
+    }
     extras = {}
     for task, call in calls:
         if (need := needs.get(call.node)) is None:

@@ -582,6 +582,7 @@ _ROWS = (
         ON_OFF,
         "Shard activations along the sequence between tensor-parallel regions, as Megatron does",
         default=False,
+        default_text="`false`; `true` for `torchtitan`",
         searchable=True,
         label="SP",
         needs=Need("tp"),

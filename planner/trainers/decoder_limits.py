@@ -24,7 +24,7 @@ class DecoderLimits(Limits):
         name = self.graph.name
         return {
             f"{name}, since it builds only the decoders of its own code": not self.spec,
-            **{f"{name} from an export, since it has {trait.value}": trait not in buildable for trait in self.traits},
+            **{f"{name}, since it has {trait.value}": trait not in buildable for trait in self.traits},
             f"the loss {self.graph.loss_name}": self.graph.loss_name != "cross_entropy",
             "cuts inside a layer": self.cut_inside,
         }

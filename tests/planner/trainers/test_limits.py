@@ -26,7 +26,7 @@ REFUSED = [
     ("megatron", "deepseek", {"cp": 2, "context_style": "all-gather"}, "latent attention"),
     ("megatron", "mixtral", {"tp": 2}, "experts with tp but without sequence_parallel"),
     ("megatron", "mixtral", {"ep": 4, "zero": 1, "zero_group": 2}, "beyond their zero_group"),
-    ("torchtitan", "llama", {"tp": 2, "zero": 3}, "tp without sequence_parallel"),
+    ("torchtitan", "llama", {"tp": 2, "zero": 3, "sequence_parallel": False}, "tp without sequence_parallel"),
     ("torchtitan", "llama", {"tp": 8, "zero": 3, **SP}, "4 key/value heads on tp 8"),
     ("torchtitan", "llama", {"tp": 2, **SP}, "ZeRO-0 beside"),
     ("torchtitan", "llama", {"tp": 4, "pp": 4, "zero": 1, **SP}, "without dp or cp"),
@@ -46,6 +46,10 @@ REFUSED = [
     ("deepspeed", "llama", {"recompute": "selective"}, "selective recompute"),
     ("deepspeed", "mixtral", {"ep": 2, "pp": 2}, "ep with a pipeline"),
 ]
+
+
+def test_sequence_parallelism_is_the_default_of_a_trainer_that_has_nothing_else():
+    assert tiny("llama", engine="torchtitan", tp=2, zero=3).layout.sequence_parallel
 
 
 @pytest.mark.parametrize(("engine", "kind", "layout", "reason"), REFUSED)
