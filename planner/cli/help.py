@@ -6,15 +6,16 @@ from typer.core import TyperCommand
 
 from planner.program.switches import SWITCHES, Scope
 
-_FEW = 8  # so many options need no headings
+_FEW = 8  # up to this many options are listed without headings
 _MAIN = "Main options"
-_OUTPUT = "Days, money and output"
+_BUDGET = "Days and money"
+_OUTPUT = "Output"
 _FINE_TUNING = "Fine-tuning"
 _TRAINING = "Precision and training"
 _SPEED = "Speed and memory"
 _LAYOUT = "Layout"
 _SEARCH = "Safety and search"
-_HEADINGS = (_MAIN, _OUTPUT, _FINE_TUNING, _TRAINING, _SPEED, _LAYOUT, _SEARCH)
+_HEADINGS = (_MAIN, _BUDGET, _OUTPUT, _FINE_TUNING, _TRAINING, _SPEED, _LAYOUT, _SEARCH)
 
 _FINE_TUNING_KEYS = ("lora_rank", "lora_targets", "quantization", "upcast_frozen", "objective")
 _USUAL_MAIN = ("cluster", "global_batch", "seq_len", "engine", "job", "output")
@@ -25,9 +26,11 @@ _OWN_MAIN = {
 
 
 def _heading(command: str, name: str) -> str:
-    """A new switch finds its heading by its row."""
+    """Choose an option's heading. That of a job key follows from its row in the table of switches."""
     if name in _OWN_MAIN.get(command, _USUAL_MAIN):
         return _MAIN
+    if name in ("tokens", "price"):
+        return _BUDGET
     if name in _FINE_TUNING_KEYS:
         return _FINE_TUNING
     if name in ("seq_len", "global_batch", "engine", "job"):

@@ -30,8 +30,8 @@ PlanOutput = Annotated[str | None, Option("--output", "-o", metavar="FILE", help
 _FORMATS = "by its ending: .html, .md, .csv, .trace.json or .json. May be repeated."
 Reports = Annotated[list[str] | None, Option("--report", metavar="FILE", help=f"Write a report, {_FORMATS}")]
 ReportOutputs = Annotated[list[str] | None, Option("--output", "-o", metavar="FILE", help=f"Write it, {_FORMATS}")]
-Tokens = Annotated[str | None, Option("--tokens", metavar="N", help="Tokens to train on, for the days: 300B, 15T.")]
-Price = Annotated[str | None, Option("--price", metavar="P", help="Of one GPU for one hour, for the cost: 2.50.")]
+Tokens = Annotated[str | None, Option("--tokens", metavar="N", help="The tokens of the whole run, such as 300B.")]
+Price = Annotated[str | None, Option("--price", metavar="P", help="The price of one GPU for one hour, such as 2.50.")]
 
 
 # Switches of the kinds that are not here can be given only in a job file or in Python.

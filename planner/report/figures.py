@@ -9,6 +9,7 @@ from planner.plans.plan import Plan
 from planner.pricing.estimates import GIB
 from planner.program.parallelism import recomputed_layers
 from planner.program.switches import SWITCHES
+from planner.program.tasks import Kind
 from planner.report.advice import advice
 from planner.report.budget import Budget, Training
 from planner.report.launching import Launch, launch_of
@@ -123,8 +124,8 @@ class Report:
 def settled_keys(plan: Plan) -> dict[str, Any]:
     """Give every job key as it was settled.
 
-    It is null if the engine lacks it, if it has nothing to act on or only steers a search, or if it is a number format
-    that the trainer chooses tensor by tensor.
+    It is None if the engine lacks it, if it has nothing to act on, or if it only steers a search. So is a number
+    format where the trainer uses two, as FSDP does when it reduces gradients in 16 bits and adds them up in fp32.
     """
     first, job = plan.chunks[0], plan.job
     keys = dict.fromkeys(SWITCHES) | job.to_dict() | plan.layout.to_dict()
@@ -137,7 +138,22 @@ def settled_keys(plan: Plan) -> dict[str, Any]:
         keys["fp8_recipe"] = plan.engine.fp8_recipe
     if expert_factors(plan.graph) and job.trainer.has("expert_imbalance"):
         keys["expert_imbalance"] = plan.engine.expert_imbalance
-    return keys
+    return keys | {key: dtype for key, dtype in _number_formats(plan).items() if not keys[key] and job.trainer.has(key)}
+
+
+def _number_formats(plan: Plan) -> dict[str, str]:
+    """Find the formats that the trainer chose for the gradients and the moments, where it chose one for all of them."""
+    blocks = plan.program.block_programs()
+    flows = [flow for block in blocks for flow in block.flows]
+    found = {
+        "gradient_dtype": {
+            dtype for flow in flows if flow.accumulator for dtype in (flow.accumulator.dtype, flow.reduce_dtype)
+        },
+        "moment_dtype": {
+            value.dtype for block in blocks for value in block.state if value.kind is Kind.OPTIMIZER_BUFFER
+        },
+    }
+    return {key: min(dtypes) for key, dtypes in found.items() if len(dtypes) == 1}
 
 
 def headline(plan: Plan) -> dict[str, Any]:

@@ -108,6 +108,12 @@ def layouts_table(sweep: Sweep) -> Table:
     )
 
 
+def _price(size: Size) -> str:
+    """Clouds list the price of a node, so it is shown too. A user who gave that by mistake will then notice."""
+    price, money = size.budget.price or 0, size.budget.money
+    return f"{money(price)} on {size.name}, which is {money(price * size.cluster.devices_per_node)} a node"
+
+
 def notes(sweep: Sweep) -> list[str]:
     lines = []
     for size in sweep.sizes:
@@ -118,9 +124,8 @@ def notes(sweep: Sweep) -> list[str]:
             lines.append(f"{name}: {sections.memory_line(plan)}.")
         if plan and plan.search and plan.search.status != "optimal":
             lines.append(f"{name}: stopped early, so a faster plan may exist.")
-    prices = [f"{size.budget.money(size.budget.price)} on {size.name}" for size in sweep.sizes if size.budget.price]
-    if prices:
-        lines.append(f"One GPU for one hour costs {', and '.join(dict.fromkeys(prices))}.")
+    if prices := dict.fromkeys(_price(size) for size in sweep.sizes if size.budget.price):
+        lines.append(f"One GPU for one hour costs {'; '.join(prices)}.")
     if sweep.sizes[0].budget.tokens:
         lines.append(sections.BUDGET_NOTE)
     # Each plan's last caveat is the basis of its range, which reads best after all the others.

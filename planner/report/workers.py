@@ -45,7 +45,7 @@ def plan_on_each(
     progress(f"Planned 0 of {len(waiting)} sizes")
     for cluster, result in done:
         results[cluster] = result
-        progress(f"Planned {len(results)} of {len(waiting)} sizes, lastly {cluster.name}")
+        progress(f"Planned {len(results)} of {len(waiting)} sizes, the last on {cluster.name}")
     return {cluster: results[cluster] for cluster in clusters}
 
 

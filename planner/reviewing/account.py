@@ -10,7 +10,7 @@ from planner.trainers.reading.reading import DEVICES, MODEL, Reading, Setting
 
 
 class Account(NamedTuple):
-    """`sources` says where each key that was `read` or `assumed` came from, if anything does."""
+    """What the files at `paths` gave. `sources` says where each key that was `read` or `assumed` came from."""
 
     paths: list[str]
     read: dict[str, Any]
@@ -49,7 +49,7 @@ def account_of(reading: Reading, opened: Files, given: Mapping[str, Any]) -> Acc
 
 
 def _disagreements(reading: Reading) -> list[tuple[Setting, Setting]]:
-    """Pair each setting that was overridden with the one that holds. Flags are meant to override a file of settings."""
+    """Pair each overridden setting with the one that holds, except where a flag overrides a file, which is meant."""
     pairs = [(earlier, reading.settings[name]) for name, earlier in reading.overridden if name in reading.used]
     return [
         (earlier, later)

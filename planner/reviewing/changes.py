@@ -6,7 +6,6 @@ files would do, even where one of their settings moves several of our keys.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from math import isclose
 from typing import Any, NamedTuple
 
 from cluster_specs.inputs.errors import InputError
@@ -21,6 +20,7 @@ from planner.trainers.reading.reading import DEVICES, Reading
 
 _MOST_CHANGES, _MOST_IN_A_ROW = 3, 4
 _NOTICEABLE = 0.01  # as a share of the step
+_CLOSE_ENOUGH = 0.05  # by this share, edits may fall short of the best plan's speed
 
 
 class Change(NamedTuple):
@@ -36,7 +36,7 @@ class Change(NamedTuple):
 
 
 class Changer(NamedTuple):
-    """A job is to leave `headroom` free."""
+    """Finds and prices changes to a job. A safe job leaves at least `headroom` of the memory free."""
 
     circumstances: Circumstances
     headroom: float
@@ -82,28 +82,24 @@ class Changer(NamedTuple):
         for keys in _other_keys(settled):
             with suppress(InputError):
                 edits = editor.edits_for(self.circumstances.estimate(settled.keys | keys))
-                words = ", ".join(map(str, edits))
+                words = str([edit.phrase() for edit in edits])
                 if words not in changes and not keys.keys() & self.circumstances.given.keys():
                     changes[words] = self._applied(documents, editor.reading, settled, keys, edits)
         return [change for change in changes.values() if change]
 
-    def edits_to_reach(self, documents: Sequence[Document], settled: Settled, other: Plan) -> list[Edit]:
-        """Return the edits that make the files those of another plan, or none if edits alone do not get there."""
+    def change_towards(self, documents: Sequence[Document], settled: Settled, other: Plan) -> Change | None:
+        """Edit the files towards another plan. The result must be as safe as that plan, and about as fast."""
         editor = Editor(read(documents), settled.plan)
         with suppress(InputError):
             change = self._applied(documents, editor.reading, settled, {}, editor.edits_for(other))
-            if (
-                change
-                and isclose(_time_s(change.plan), _time_s(other), rel_tol=1e-3)
-                and change.plan.layout == other.layout
-            ):
-                return change.edits
-        return []
+            if change and _time_s(change.plan) <= _time_s(other) * (1 + _CLOSE_ENOUGH):
+                return change if self.is_safe(change.plan) or _headroom(change) >= other.estimate.headroom else None
+        return None
 
     def _applied(
         self, documents: Sequence[Document], before: Reading, settled: Settled, keys: dict[str, Any], edits: list[Edit]
     ) -> Change | None:
-        """Edits must keep the batch and the devices, and bring in nothing that has to be left out of the price."""
+        """Price the edited files. Return None if their batch or devices differ, or if more of them goes unpriced."""
         if not edits:
             return None
         reading = read(edited(documents, edits))

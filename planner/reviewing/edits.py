@@ -10,34 +10,45 @@ from planner.trainers.reading.documents import Document, folded, is_same, plain
 from planner.trainers.reading.reading import Reading, in_words
 
 
+class Phrase(NamedTuple):
+    """An edit in words. `place` names the section of the file, if the setting is in one."""
+
+    verb: str
+    text: str
+    place: str = ""
+
+
 class Edit(NamedTuple):
-    """`name` is the document's own. A `value` of None removes the setting."""
+    """Give the document's setting of this name a new value. A value of None removes the setting."""
 
     document: Document
     name: str
     value: Any
 
-    def __str__(self) -> str:
+    def phrase(self) -> Phrase:
         document, written = self.document, self.document.written.get(folded(self.name), self.name)
         before = document.values.get(folded(self.name))
         if self.name.endswith("()"):
-            return f"{'call' if self.value else 'do not call'} `{self.name}`"
+            return Phrase("call" if self.value else "do not call", f"`{self.name}`")
         if document.form == "log":  # the user has the settings that it printed as flags, or in a file
             document, written = replace(document, form="command"), written if "." in written else self.name
         if document.form == "command":
-            old = in_words(document, written, before)
+            old, new = (f"`{in_words(document, written, value)}`" for value in (before, self.value))
             if self.value is None:
-                return f"remove `{old}`"
-            new = in_words(document, written, self.value)
-            return f"add `{new}`" if before is None or before is False else f"change `{old}` to `{new}`"
-        section, _, key = written.rpartition(".") if document.form != "python" else ("", "", f"config.{written}")
+                return Phrase("remove", old)
+            return Phrase("add", new) if before is None or before is False else Phrase("change", f"{old} to {new}")
+        if document.form == "python":
+            return Phrase("set", f"`{in_words(document, document.prefix + written, self.value)}`")
+        section, _, key = written.rpartition(".")
         key = f'"{key}"' if document.form == "json" else key
         place = section and (f" under [{section}]" if document.form == "toml" else f" under {section}")
-        return f"remove `{key}`{place}" if self.value is None else f"set `{in_words(document, key, self.value)}`{place}"
+        if self.value is None:
+            return Phrase("remove", f"`{key}`", place)
+        return Phrase("set", f"`{in_words(document, key, self.value)}`", place)
 
 
 class Editor:
-    """It compares the settings of two plans as the trainer's export would write them."""
+    """Finds the edits between two plans by comparing their settings, as the trainer's export would write them."""
 
     def __init__(self, reading: Reading, plan: Plan) -> None:
         self.reading = reading
@@ -51,6 +62,7 @@ class Editor:
         return list({(edit.document, folded(edit.name)): edit for edit in edits}.values())
 
     def _differences(self, document: Document, before: Flags, after: Flags) -> list[Edit]:
+        """A setting that the user has is edited where it stands. Any other is added to the document."""
         edits = []
         for name in before | after:
             value, own = after.get(name), self.reading.settings.get(folded(name))
@@ -65,9 +77,10 @@ class Editor:
 
 
 def edited(documents: Sequence[Document], edits: Sequence[Edit]) -> list[Document]:
-    """A reader may have made its own copy of a document, so they are matched by their file.
+    """Return the documents with the edits made.
 
-    It may also have one for what is set in the user's code, which is then added.
+    An edit may refer to a reader's own copy of a document, so they are matched by their file. An edit of the user's
+    code, for which there is no document yet, adds one.
     """
 
     def with_edits(document: Document) -> Document:
@@ -82,19 +95,24 @@ def edited(documents: Sequence[Document], edits: Sequence[Edit]) -> list[Documen
 
 
 def in_sentence(edits: Sequence[Edit], names_files: bool) -> str:
-    by_file: dict[str, list[str]] = {}
+    by_file: dict[str, list[Phrase]] = {}
     for edit in edits:
-        by_file.setdefault(
-            edit.document.path if (names_files or edit.name.endswith("()")) and edit.document.form != "log" else "", []
-        ).append(str(edit))
-    sentences = [f"{f'in {path}, ' if path else ''}{_joined(texts)}" for path, texts in by_file.items()]
-    return "; ".join(sentences)
+        is_named = (names_files or edit.name.endswith("()")) and edit.document.form != "log"
+        by_file.setdefault(f"in {edit.document.path}, " if is_named else "", []).append(edit.phrase())
+    return "; ".join(lead + _listed(_clauses(phrases), ", and ") for lead, phrases in by_file.items())
 
 
-def _joined(texts: Sequence[str]) -> str:
-    """Flags that are added, or removed, are given together, so that they can be pasted."""
-    kept = [text for text in texts if not text.startswith(("add `--", "remove `--"))]
-    for verb in ("add", "remove"):
-        flags = [text.removeprefix(f"{verb} `").removesuffix("`") for text in texts if text.startswith(f"{verb} `--")]
-        kept += [f"{verb} `{' '.join(flags)}`"] if flags else []
-    return ", and ".join(filter(None, (", ".join(kept[:-1]), kept[-1])))
+def _clauses(phrases: Sequence[Phrase]) -> list[str]:
+    """Say each verb once for each place. Flags that are added or removed make one text, so that it can be pasted."""
+    groups: dict[tuple[str, str, bool], list[str]] = {}
+    for verb, text, place in phrases:
+        groups.setdefault((verb, place, verb != "change" and text.startswith("`--")), []).append(text)
+    return [
+        f"{verb} {' '.join(texts).replace('` `', ' ') if are_flags else _listed(texts, ' and ')}{place}"
+        for (verb, place, are_flags), texts in groups.items()
+    ]
+
+
+def _listed(items: Sequence[str], last_joint: str) -> str:
+    *others, last = items
+    return f"{', '.join(others)}{last_joint}{last}" if others else last

@@ -15,7 +15,7 @@ from planner.trainers import readers
 from planner.trainers.reading.commands import commands_of
 from planner.trainers.reading.documents import Document, Form, Unknown
 from planner.trainers.reading.launchers import LAUNCHERS
-from planner.trainers.reading.logs import OutOfMemory, out_of_memory
+from planner.trainers.reading.logs import OutOfMemory, out_of_memory, was_killed
 
 LOG_END_BYTES = 4 * 2**20
 _LONGEST_SETTINGS = 2**20
@@ -34,23 +34,30 @@ def is_recognised(document: Document) -> bool:
 
 
 class Files:
-    """`model_config` is the path of a model's own config.json, if one was among the files."""
+    """The documents in a user's files. `idle` lists the files that the user named, but in which nothing was found.
+
+    `model_config` is the path of a model's own config.json, if one was among the files.
+    """
 
     def __init__(self, paths: Sequence[PathLike], variables: Mapping[str, str]) -> None:
         self.documents: list[Document] = []
         self.out_of_memory: OutOfMemory | None = None
+        self.was_killed = False
         self.model_config: str | None = None
         self.notes: list[str] = []
-        self._variables, self._written, self._opened = variables, dict[str, str](), set[str]()
+        self._variables = variables
+        self._written: dict[str, str] = {}  # the files that scripts write, by name
+        self._opened: set[str] = set()
+        self._referred_to: set[str] = set()
         self._given = [str(file) for path in paths for file in _files_in(os.fspath(path))]
         named = {os.fspath(path) for path in paths}
         idle = [path for path in self._given if not self._open_file(path) and path in named]
         for document in self.documents:  # it grows meanwhile
             self._follow_references(document)
-        self.idle = [path for path in idle if f"followed {os.path.realpath(path)}" not in self._opened]
+        self.idle = [path for path in idle if os.path.realpath(path) not in self._referred_to]
 
     def _open_file(self, path: str, role: str = "") -> bool:
-        """Tell whether anything was found in it."""
+        """Add the file's documents, and tell whether it has any."""
         if (real := os.path.realpath(path)) in self._opened:
             return True
         self._opened.add(real)
@@ -107,12 +114,14 @@ class Files:
         steps = [step for each in found if each.logged for step in each.logged.steps]
         if failure and len([step for step in steps if step.position > failure.position]) < _STEPS_OF_A_RECOVERY:
             self.out_of_memory = failure
+        killed = was_killed(text)
+        self.was_killed |= killed
         self.documents += found
         count = len(self.documents)
         if printed := _PRINTED_COMMAND.findall(text)[:20]:
             with suppress(InputError):
                 self._add_command(path, "\n".join(dict.fromkeys(printed)))
-        return bool(found or failure or len(self.documents) > count)
+        return bool(found or failure or killed or len(self.documents) > count)
 
     def _add_command(self, path: str, text: str) -> None:
         """Of a script's commands, the one that trains is taken to be the one with the most flags."""
@@ -131,7 +140,7 @@ class Files:
         """Give the text of a script that another one starts. Those of the system say nothing of the job."""
         if not name.endswith(_SCRIPTS) or not (path := self._find(beside, name.lstrip("/~"))):
             return None
-        self._opened.add(f"followed {os.path.realpath(path)}")
+        self._referred_to.add(os.path.realpath(path))
         text, _ = read_ends(path, _LONGEST_SETTINGS)
         return text[:_LONGEST_SETTINGS]
 
@@ -151,7 +160,7 @@ class Files:
                 self._open_text(f"{document.path}: {base}", self._written.pop(base), role)
             elif path:
                 self._open_file(path, role)
-                self._opened.add(f"followed {os.path.realpath(path)}")
+                self._referred_to.add(os.path.realpath(path))
                 self.documents[:] = [replace(each, role=role) if each.path == path else each for each in self.documents]
             else:
                 self.notes.append(f"{document.path} names {name}, which was not found. Give that file too")
@@ -171,7 +180,8 @@ def _files_in(path: str) -> Iterator[str]:
 
 def _settings(path: str, text: str, form: Form) -> Document:
     if form == "python":
-        return Document.of(path, form, {}, text=unfenced(text))
+        scripts = (reader.read_python(path, unfenced(text)) for reader in readers().values())
+        return next(filter(None, scripts), None) or Document.of(path, form, {}, text=unfenced(text))
     if form != "toml":
         return Document.of(path, form, (parse_json if form == "json" else parse_yaml)(text, path))
     try:

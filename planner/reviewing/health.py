@@ -1,14 +1,15 @@
 """What a log measured, and what would explain it if that is far from the prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import inf
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cluster_specs.hardware import Link, NodeGroup
 from planner.plans.plan import Plan
 from planner.report import wording
+from planner.trainers.reading.documents import Step
 from planner.trainers.reading.logs import OutOfMemory
 from planner.trainers.reading.reading import DEVICES, Reading
 
@@ -37,10 +38,7 @@ def measured_in(reading: Reading, failure: OutOfMemory | None) -> Measured | Non
         return None
     steps = max((log.steps for log in logs), key=len, default=())
     keys = reading.assumed | reading.stated | reading.keys_for(reading.stated.get(DEVICES), {})
-    tokens = keys.get("global_batch", 0) * keys.get("seq_len", 0) / keys.get(DEVICES, inf)
-    times = [
-        tokens / step.tokens_per_device_s if tokens and step.tokens_per_device_s else step.time_s for step in steps
-    ]
+    times = [_time_s(step, keys) for step in steps]
     known = [time_s for time_s in (times[1:] or times) if time_s]
     fullest = max((log for log in logs if log.memory_gib), key=lambda log: log.memory_gib or 0, default=None)
     measured = Measured("ok" if steps else "unknown", median(known) if known else None, steps=len(known))
@@ -51,8 +49,19 @@ def measured_in(reading: Reading, failure: OutOfMemory | None) -> Measured | Non
     return replace(measured, status="oom") if failure else measured
 
 
+def _time_s(step: Step, keys: Mapping[str, Any]) -> float | None:
+    """A rate is turned into a time where the job's sizes are known."""
+    batch, seq_len, devices = (keys.get(key) for key in ("global_batch", "seq_len", DEVICES))
+    if step.tokens_per_device_s and batch and seq_len and devices:
+        return float(batch * seq_len / devices / step.tokens_per_device_s)
+    return float(batch / step.samples_per_s) if step.samples_per_s and batch else step.time_s
+
+
 class _Cause(NamedTuple):
-    """`slowed` gives the nodes with this part at a share of its rate. Below `least`, that is not plausible."""
+    """A part of the cluster that may be slow, with what to `check` then.
+
+    `slowed` gives the nodes with this part at a share of its rate. A share below `least` is not plausible.
+    """
 
     what: str
     slowed: Callable[[NodeGroup, float], NodeGroup]
@@ -115,14 +124,14 @@ def speed_findings(plan: Plan, step_time_s: float) -> list[str]:
         ]
     if not is_far_too_slow(plan, step_time_s):
         place = "within" if step_time_s <= high_s else "a little beyond"
-        return [f"That is {place} the error range, so the job looks as healthy as can be told."]
+        return [f"That is {place} the error range, so the job looks healthy."]
     lines = [f"That is {step_time_s / predicted_s:.1f} times the prediction, so the job is probably unhealthy."]
     found = [(cause, share) for cause in _CAUSES if (share := _share_that_explains(plan, cause, step_time_s))]
     phrases = [f"{cause.what} at {_fraction(share)}" for cause, share in found]
     if found:
         lines.append(f"One cause would account for it: {phrases[0]}. {found[0][0].check}.")
     waiting = f"a wait of {wording.seconds(step_time_s - predicted_s)} in each step, as for the data loader"
-    lead = "So would" if found else "No slow link or GPU would account for it alone. Look for"
+    lead = "It could also be" if found else "No slow link or GPU would account for it alone. Look for"
     return [*lines, f"{lead} {', or '.join([*phrases[1:], waiting])}."]
 
 
@@ -183,7 +192,18 @@ def memory_findings(failure: OutOfMemory, plan: Plan | None) -> list[str]:
     return lines
 
 
+def host_findings(plan: Plan | None) -> list[str]:
+    lines = ["A process was killed, as happens when the memory of the host runs out, rather than that of a GPU."]
+    if plan and (needed := plan.estimate.host_memory_gib):
+        limit = wording.gib(plan.estimate.host_memory_limit_gib)
+        lines.append(f"Offload is predicted to need {wording.gib(needed)} of a node's {limit}.")
+    return [*lines, "Check the job's limit on memory, the data loader's workers, and how each rank loads the model."]
+
+
 def headroom_after(failure: OutOfMemory | None, plan: Plan) -> float:
-    """A job that ran out of memory needs at least the whole device, whatever was predicted for it."""
+    """Return the predicted headroom that a change must leave to be safe.
+
+    A job that ran out of memory needs at least the whole device. If less was predicted, the headroom makes up for that.
+    """
     wanted, left = plan.job.headroom, plan.estimate.headroom
     return 1 - (1 - left) * (1 - wanted) if failure and left > 0 else wanted

@@ -25,13 +25,13 @@ from planner.reviewing.account import Account, account_of
 from planner.reviewing.changes import Changer
 from planner.reviewing.edits import in_sentence
 from planner.reviewing.files import Files
-from planner.reviewing.settling import Circumstances, Settled, questions, read
+from planner.reviewing.settling import Circumstances, Settled, open_keys, read
 from planner.search.errors import NoPlanFitsError
 from planner.trainers.reading.documents import Document
-from planner.trainers.reading.logs import OutOfMemory
 from planner.trainers.reading.reading import DEVICES, MODEL, Reading
 
 _SEARCH_S = 20.0
+_FEW_FLAGS = 4
 _KINDS_OF_FILE = (
     "Give a launch script or a pasted command, a trainer's JSON, YAML or TOML, or a log with its settings, "
     "its steps or an out-of-memory message."
@@ -40,7 +40,7 @@ _KINDS_OF_FILE = (
 
 @dataclass(frozen=True)
 class Suggestion:
-    """`edit` is in the words of the user's files, and `keys` are the job keys that it is meant to change."""
+    """An `edit` in the words of the user's files, the job `keys` that it changes, and the `plan` that results."""
 
     edit: str
     keys: dict[str, Any]
@@ -49,9 +49,10 @@ class Suggestion:
 
 @dataclass(repr=False)
 class Review:
-    """`missing` says what to give for a prediction, and is empty if there is a `plan`.
+    """What was read from a job's files, and what follows from it.
 
-    `findings` are sentences on what was measured. `best` is the best plan for the same trainer and devices.
+    `plan` is the job as it stands. Without one, `missing` says what to give. `findings` are sentences on what a log
+    measured. `best` is the best plan for the same trainer and devices, and `towards_best` has the edits that reach it.
     """
 
     account: Account
@@ -63,7 +64,7 @@ class Review:
     findings: list[str] = field(default_factory=list)
     changes: list[Suggestion] = field(default_factory=list)
     best: Plan | None = None
-    best_edit: str = ""
+    towards_best: Suggestion | None = None
     why_no_best: str = ""
     _keys: dict[str, Any] = field(default_factory=dict)
 
@@ -92,7 +93,8 @@ class Review:
             | headline(each.plan)
             for each in self.changes
         ]
-        best = self.best and headline(self.best) | {"job": settled_keys(self.best), "edit": self.best_edit or None}
+        edit = self.towards_best and self.towards_best.edit
+        best = self.best and headline(self.best) | {"job": settled_keys(self.best), "edit": edit}
         return figures | headline(self.plan) | {"job": settled_keys(self.plan), "changes": changes, "best": best}
 
     def save(self, path: PathLike) -> None:
@@ -129,15 +131,23 @@ def review(
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     opened = Files(paths, {str(name): str(value) for name, value in (variables or {}).items()})
     reading = read(opened.documents)
-    if not (reading.engine or opened.out_of_memory):
+    if not (reading.engine or opened.out_of_memory or opened.was_killed):
         raise InputError(f"{', '.join(map(str, paths)) or 'files'}: no trainer's settings were found. {_KINDS_OF_FILE}")
     result = Review(account_of(reading, opened, given), health.measured_in(reading, opened.out_of_memory))
     hardware = None if cluster is None else load_cluster(cluster)
-    graph = _graph(reading, model or opened.model_config, hardware is not None, result)
-    devices = reading.stated.get(DEVICES)
-    if not hardware:
-        result.missing.append(f"Give --cluster, such as {_example_cluster(reading)}.")
-    result.missing += _questions(questions(reading, given, hardware.devices if hardware else devices))
+    causes = open_keys(reading, given, hardware.devices if hardware else reading.stated.get(DEVICES))
+    graph = None
+    if model := model or opened.model_config:
+        graph = load_model(model)
+    elif MODEL in reading.unknown or not reading.model:
+        causes[MODEL] = reading.unknown.get(MODEL, "the files do not describe it")
+    elif hardware:  # the model may have to be fetched, so it is loaded only for a prediction
+        try:
+            graph = graph_named(_local_or_preset(reading.model, result))
+        except InputError as error:
+            causes[MODEL] = str(error).rstrip(".")
+    result.missing = [] if hardware else [f"Give --cluster, such as {_example_cluster(reading)}."]
+    result.missing += _questions(causes, reading.variables)
     if not reading.engine and result.missing:
         result.missing = ["Give the job's script or settings too, with --cluster, to learn what to change."]
     if graph and hardware and not result.missing:
@@ -149,12 +159,14 @@ def review(
         else:
             result.plan, result._keys = settled.plan, settled.keys
             result.unread.extend(settled.notes)
-            _compare_with_log(result, settled.plan, opened.out_of_memory)
+            _compare_with_log(result, settled.plan)
             headroom = health.headroom_after(opened.out_of_memory, settled.plan)
             changer = Changer(circumstances, headroom, progress or (lambda text: None))
-            _advise(result, opened.documents, changer, settled, search_s)
-            return result
-    result.findings = health.memory_findings(opened.out_of_memory, None) if opened.out_of_memory else []
+            _advise(result, opened.documents, changer, settled, reading.fixed | {"time_limit": search_s})
+    if opened.out_of_memory:
+        result.findings = health.memory_findings(opened.out_of_memory, result.plan)
+    elif opened.was_killed:
+        result.findings += health.host_findings(result.plan)
     return result
 
 
@@ -164,26 +176,24 @@ def _example_cluster(reading: Reading) -> str:
     return f"{devices // 8}x8xH100" if devices > 8 and devices % 8 == 0 else f"{devices}xH100"
 
 
-def _questions(causes: Mapping[str, str]) -> list[str]:
-    """Ask once for all the keys that are open for the same cause."""
+def _questions(causes: Mapping[str, str], variables: Mapping[str, str]) -> list[str]:
+    """Ask for all of the script's variables at once. Then ask once for the other keys that are open for one cause."""
     flags: dict[str, list[str]] = {}
-    for key, cause in causes.items():
-        flags.setdefault(cause, []).append(SWITCHES[key].flag if key in SWITCHES and key != "passes" else "its value")
-    by_variable = ", or the script's variable with --set NAME=VALUE"
-    return [f"Give {', '.join(own)}{by_variable if '$' in cause else ''}: {cause}." for cause, own in flags.items()]
+    for key in causes.keys() - variables.keys():
+        flags.setdefault(causes[key], []).append(_flag_of(key))
+    questions = [f"Give {', '.join(sorted(own))}: {cause}." for cause, own in sorted(flags.items())]
+    if keys := [key for key in causes if key in variables]:
+        names = sorted({variables[key] for key in keys}, key=lambda name: name.zfill(2))
+        by_variable = f"Give the script's {', '.join(f'${name}' for name in names)}, as in --set {names[0]}=VALUE"
+        if names[0].isdigit():
+            by_variable += ", or add a file with the line that starts the script"
+        by_flag = f" Or give {', '.join(map(_flag_of, keys))}." if len(keys) <= _FEW_FLAGS else ""
+        questions.insert(0, f"{by_variable}.{by_flag}")
+    return questions
 
 
-def _graph(reading: Reading, given: Any, is_needed: bool, result: Review) -> Graph | None:
-    """A model that the files name may have to be fetched, so it is loaded only for a prediction."""
-    if given is not None:
-        return load_model(given)
-    try:
-        if MODEL in reading.unknown or not reading.model:
-            raise InputError(f"{reading.unknown.get(MODEL, 'the files do not describe it')}.")
-        return graph_named(_local_or_preset(reading.model, result)) if is_needed else None
-    except InputError as error:
-        result.missing.append(f"Give --model: {error}")
-        return None
+def _flag_of(key: str) -> str:
+    return "--" + key.replace("_", "-")
 
 
 def graph_named(model: str | Decoder) -> Graph:
@@ -195,7 +205,7 @@ def graph_named(model: str | Decoder) -> Graph:
 
 
 def _local_or_preset(model: str | Decoder, result: Review) -> str | Decoder:
-    """The checkpoint's folder is often on another machine."""
+    """A checkpoint's folder is often on another machine. It is then taken to be the preset of its name."""
     if isinstance(model, Decoder):
         return model
     preset = preset_of_hub_model(os.path.basename(model.rstrip("/"))[:100])
@@ -206,13 +216,11 @@ def _local_or_preset(model: str | Decoder, result: Review) -> str | Decoder:
     return model
 
 
-def _compare_with_log(result: Review, plan: Plan, failure: OutOfMemory | None) -> None:
+def _compare_with_log(result: Review, plan: Plan) -> None:
     devices = result.read.get(DEVICES, plan.cluster.devices)
     if is_resized := devices != plan.cluster.devices:
         result.unread.append(f"The files start {devices:,} GPUs, but the job is priced on {plan.cluster.devices:,}")
-    if failure:
-        result.findings = health.memory_findings(failure, plan)
-    elif result.measured and (step_time_s := result.measured.step_time_s):
+    if result.measured and result.measured.status == "ok" and (step_time_s := result.measured.step_time_s):
         if is_resized or result.account.is_log_of_other_job:
             result.findings = ["The log is not of the job that is priced, so the two are not compared."]
         else:
@@ -220,8 +228,10 @@ def _compare_with_log(result: Review, plan: Plan, failure: OutOfMemory | None) -
             result.is_healthy = not health.is_far_too_slow(plan, step_time_s)
 
 
-def _advise(result: Review, documents: Sequence[Document], changer: Changer, settled: Settled, search_s: float) -> None:
-    """Edits are worked out only if the job is priced for the files' own trainer."""
+def _advise(
+    result: Review, documents: Sequence[Document], changer: Changer, settled: Settled, search_keys: Mapping[str, Any]
+) -> None:
+    """Add the changes and the best plan. Edits are worked out only if the job is priced for the files' own trainer."""
     circumstances, engine = changer.circumstances, result.read["engine"]
     can_edit, result.is_safe = settled.plan.job.engine == engine, changer.is_safe(settled.plan)
     names_files = len({each.path for each in documents if each.form != "log" and each.path in result.account.paths}) > 1
@@ -233,10 +243,10 @@ def _advise(result: Review, documents: Sequence[Document], changer: Changer, set
         for key, value in settled.keys.items()
         if not SWITCHES[key].searchable and SWITCHES[key].scope is not Scope.LAYOUT and key != "passes"
     }
-    held |= {"engine": engine, **circumstances.given, "headroom": changer.headroom, "time_limit": search_s, "top": 1}
+    held |= {"engine": engine, **search_keys, **circumstances.given, "headroom": changer.headroom, "top": 1}
     try:
         result.best = api.plan(circumstances.graph, circumstances.cluster, progress=changer.progress, **held)
     except (NoPlanFitsError, InputError) as error:
         result.why_no_best = str(error)
-    if result.best and can_edit and (edits := changer.edits_to_reach(documents, settled, result.best)):
-        result.best_edit = in_sentence(edits, names_files)
+    if result.best and can_edit and (reached := changer.change_towards(documents, settled, result.best)):
+        result.towards_best = Suggestion(in_sentence(reached.edits, names_files), {}, reached.plan)

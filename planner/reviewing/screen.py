@@ -39,7 +39,7 @@ def _section(heading: str, lines: Iterable[str]) -> list[RenderableType]:
 
 
 def review_screen(review: Review) -> Group:
-    asked = " ".join(review.missing)
+    asked = " ".join(review.missing)  # a cause that a question gives is not listed again
     unread = [["-", f"{text}."] for text in review.unread if text.partition(": ")[2] not in asked or ": " not in text]
     paragraphs: list[list[RenderableType]] = [
         *_keys(review),
@@ -98,8 +98,8 @@ def _prediction(plan: Plan) -> list[str]:
 
 def _measured(review: Review) -> list[str]:
     measured, plan = review.measured, review.plan
-    if not measured or (measured.status == "unknown" and not measured.memory_gib):
-        return []
+    if not measured:
+        return review.findings
     lines = ["It ran out of memory."] if measured.status == "oom" else []
     if measured.step_time_s:
         against = f", against a predicted {wording.seconds(plan.estimate.step_time_s)}" if plan else ""
@@ -128,7 +128,7 @@ def _effect(other: Plan, plan: Plan) -> str:
 def _changes(review: Review, plan: Plan) -> list[RenderableType]:
     heading = "Changes that gain most" if review.is_safe else "Changes that make it safe, the cheapest first"
     if not review.changes:
-        none = "No one edit makes it 1% faster." if review.is_safe else "No few edits make it safe."
+        none = "No single edit gains as much as 1%." if review.is_safe else "No edits were found that make it safe."
         return _section(heading.partition(",")[0], [none if plan.job.engine == review.read["engine"] else ""])
     rows = [
         (f"{number}.", f"{wording.capitalized(change.edit)}: {_effect(change.plan, plan)}.")
@@ -139,11 +139,8 @@ def _changes(review: Review, plan: Plan) -> list[RenderableType]:
 
 
 def _best(review: Review, plan: Plan) -> list[RenderableType]:
-    heading, best = (
-        f"The best plan for {review.read['engine']} on {wording.counted(plan.cluster.devices, 'GPU')}",
-        review.best,
-    )
-    if not best:
+    heading = f"The best plan for {review.read['engine']} on {wording.counted(plan.cluster.devices, 'GPU')}"
+    if not (best := review.best):
         return _section(heading, review.why_no_best.splitlines())
     gain = plan.estimate.step_time_s / best.estimate.step_time_s - 1
     if review.is_safe and gain <= max(plan.job.tolerance, _NOTICEABLE):
@@ -152,7 +149,9 @@ def _best(review: Review, plan: Plan) -> list[RenderableType]:
     lines = [str(best.layout), f"It is {_effect(best, plan)}.", stopped]
     lines += [] if best.estimate.safe else [f"{wording.capitalized(sections.memory_line(best))}."]
     export = f"add --best best.json, and run: plan-model export best.json --to {best.job.engine} -o PATH"
-    is_short = 0 < len(review.best_edit) <= _LONGEST_EDIT
-    return _section(
-        heading, [*lines, f"To get there, {review.best_edit}." if is_short else f"For its settings, {export}"]
-    )
+    edits = review.towards_best
+    if not edits or len(edits.edit) > _LONGEST_EDIT:
+        return _section(heading, [*lines, f"For its settings, {export}"])
+    if _effect(edits.plan, plan) == _effect(best, plan):
+        return _section(heading, [*lines, f"To get there, {edits.edit}."])
+    return _section(heading, [*lines, f"To come close, {edits.edit}. That is {_effect(edits.plan, plan)}."])

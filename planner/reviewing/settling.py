@@ -27,7 +27,7 @@ def read(documents: Sequence[Document]) -> Reading:
     return Reading(None, [])
 
 
-def questions(reading: Reading, given: Mapping[str, Any], devices: int | None) -> dict[str, str]:
+def open_keys(reading: Reading, given: Mapping[str, Any], devices: int | None) -> dict[str, str]:
     """Return the job keys that a prediction needs and that neither the files nor the user gave, each with the cause."""
     found = {key: cause for key, cause in reading.unknown.items() if key not in (MODEL, DEVICES)}
     known = reading.assumed | reading.stated | dict(given)
@@ -39,7 +39,7 @@ def questions(reading: Reading, given: Mapping[str, Any], devices: int | None) -
 
 
 class Settled(NamedTuple):
-    """`keys` make the `plan`. `notes` say what had to be left out of it."""
+    """A job's `plan`, the job `keys` from which it was made, and `notes` on what had to be left out of it."""
 
     plan: Plan
     keys: dict[str, Any]
@@ -58,7 +58,7 @@ class Circumstances:
         return api.estimate(self.graph, self.cluster, **keys)
 
     def settle(self, reading: Reading) -> Settled:
-        """Price as much of the job as we can: without one switch, or else for a trainer that takes any layout."""
+        """Price the job. If its engine refuses, leave out one switch, or else use an engine that takes any layout."""
         wanted = self._keys(reading)
         keys, notes = _within_engine(reading, wanted)
         try:
@@ -72,7 +72,9 @@ class Circumstances:
                 return Settled(self.estimate(fewer), fewer, [*notes, f"{_origin(reading, key)} is left out: {cause}"])
         with suppress(InputError):
             keys, notes = _within_engine(reading, wanted | {"engine": UNKNOWN_ENGINE, "passes": None})
-            note = f"As far as is modelled, {cause}. So the job is priced for a well-tuned trainer of any kind"
+            note = (
+                f"This is beyond what is modelled: {cause}. So the job is priced for a well-tuned trainer of any kind"
+            )
             return Settled(self.estimate(keys), keys, [*notes, note])
         raise refusal
 
@@ -94,7 +96,7 @@ class Circumstances:
 
 
 def _within_engine(reading: Reading, keys: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Leave out the switches that the engine lacks, and name those that it would not run that way anyhow."""
+    """Leave out the switches that the engine lacks. Name each one whose value differs from how the engine runs."""
     engine = engine_named(keys.get("engine") or UNKNOWN_ENGINE)
     lacking = {
         key: value

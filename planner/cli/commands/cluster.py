@@ -5,9 +5,7 @@ import typer
 from planner.cli.options import CLUSTER_HELP, Json, Output
 from planner.cli.output import answer, wrote
 
-cluster = typer.Typer(
-    help="Show a cluster, list the devices and instance types, or import a topology.", no_args_is_help=True
-)
+cluster = typer.Typer(help="Show a cluster, list the presets, or import a topology.", no_args_is_help=True)
 
 
 @cluster.command()

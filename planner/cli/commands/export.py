@@ -23,7 +23,7 @@ def export(
     ] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Also write a Slurm batch script beside PATH.")] = False,
 ) -> None:
-    """Write a saved plan as a trainer's settings, and print the line that launches it.
+    """Write a saved plan as a trainer's settings, with its launch line.
 
     \b
     Example:

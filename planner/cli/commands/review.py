@@ -12,7 +12,7 @@ _SET_HELP = "A variable that the script is started with, or an argument: NNODES=
 
 @shared.with_options(shared.JOB | shared.LAYOUT | shared.TIME_LIMIT)
 def review(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help=_FILES_HELP)],
+    files: Annotated[list[str], typer.Argument(metavar="FILE", help=_FILES_HELP)],
     options: dict[str, Any],
     cluster: Annotated[str | None, typer.Option("--cluster", metavar="CLUSTER", help=shared.CLUSTER_HELP)] = None,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)] = None,

@@ -5,7 +5,7 @@ import typer
 from planner.cli import options as shared
 from planner.cli.output import answer, working, wrote
 
-_PRICE_HELP = "Of one GPU for one hour: 2.50. Give one for each cluster, in the same order."
+_PRICE_HELP = "The price of one GPU for one hour, such as 2.50. Give one for each cluster, in the same order."
 _REPORT_HELP = "Write a report, by its ending: .html, with days against money as a picture, .md or .json."
 
 

@@ -180,7 +180,7 @@ def days_against_money(sweep: Sweep) -> Scatter | None:
     points, lines, through = [], [], defaultdict[str, list[str]](list)
     for size, plan, days, cost in drawn:
         colour, nodes = colours[size.name], wording.counted(size.cluster.nodes, "node")
-        kind, label = (f"{colour} chosen", f"{nodes}: cheapest") if size is sweep.cheapest else (colour, nodes)
+        kind, label = (f"{colour} chosen", f"{nodes}, the cheapest") if size is sweep.cheapest else (colour, nodes)
         description = f"{nodes} of {size.name}: {wording.days(days)}, {money(cost)}"
         points.append(Point(x(days), y(cost), kind, description, label))
         through[size.name].append(f"{x(days)} {y(cost)}")
@@ -208,20 +208,22 @@ def _padded(values: list[float]) -> tuple[float, float]:
 
 
 def _labelled(points: list[Point], bottom: int, above: bool = False) -> list[Point]:
-    """Each label takes the first free place beside its point. One that finds none is left to the tooltip."""
+    """Put each label in the first free place beside its point, starting with the chosen point.
+
+    A label that finds no place is left to the tooltip.
+    """
     taken = [(point.x - 8, point.y - 6, point.x + 8, point.y + 6) for point in points]
-    placed = []
-    for point in points:
+    placed = [point._replace(label="") for point in points]
+    for at, point in sorted(enumerate(points), key=lambda pair: "chosen" not in pair[1].kind):
         width = _LETTER_WIDTH * len(point.label)
         beside = [(dx, dy) for dy in (-7, -18, 4) for dx in (10, -10 - width)]
-        centred = [(-width / 2, -23), (-width / 2, 9)]
+        centre = max(-width / 2, _LEFT + 4 - point.x)  # a label is moved clear of the axis
+        centred = [(centre, -23), (centre, 9)]
         for dx, dy in (*centred, *beside) if above else (*beside[:2], *centred, *beside[2:]):
             left, top, right, low = box = point.x + dx, point.y + dy, point.x + dx + width, point.y + dy + _LINE_HEIGHT
             free = all(right < a or c < left or low < b or d < top for a, b, c, d in taken)
             if free and left > _LEFT and right < WIDTH and top > 0 and low < bottom:
                 taken.append(box)
-                placed.append(point._replace(label_x=round(left, 1), label_y=round(low - 3, 1)))
+                placed[at] = point._replace(label_x=round(left, 1), label_y=round(low - 3, 1))
                 break
-        else:
-            placed.append(point._replace(label=""))
     return placed

@@ -13,10 +13,11 @@ from planner.trainers.deepspeed.export import EXPORTER
 from planner.trainers.deepspeed.flags import FLAGS
 from planner.trainers.flag_table import Flags
 from planner.trainers.launch import recompute_of
-from planner.trainers.reading.documents import Document, Logged, flattened
+from planner.trainers.reading.documents import Document, Logged, Step, flattened
 from planner.trainers.reading.logs import NUMBER, TIME, number, timed_steps
 from planner.trainers.reading.reading import DEVICES, Reader, Reading, Speller
 from planner.trainers.transformers import reader as trainer
+from planner.trainers.transformers.read_script import CHECKPOINTING
 
 _OWN = ("zero_optimization.", "train_micro_batch_size_per_gpu", "train_batch_size", "bf16.", "fp16.")
 _REFERENCES = ("deepspeed", "deepspeed_config", "deepspeed_config_file", "deepspeed_config.deepspeed_config_file")
@@ -41,8 +42,7 @@ _COSTLY = (
 )
 # Without the Trainer, recompute is set in the user's own code. This stands for that code, so that it can be edited.
 _CODE = Document.of("your training script", "python", {}, trainer="deepspeed")
-_CHECKPOINTING = "model.gradient_checkpointing_enable()"
-_TIMER = re.compile(rf"\[({TIME})\].{{0,120}}?global_step=([0-9]{{1,12}}), RunningAvgSamplesPerSec")
+_TIMER = re.compile(rf"\[({TIME})\].{{0,120}}?(?:global_step=|\] [0-9]+/)([0-9]{{1,12}}),\s+RunningAvgSamplesPerSec")
 _PRINTED = {
     **{name: name for name in ("train_batch_size", *_BATCH, "world_size")},
     "zero_optimization_stage": "zero_optimization.stage",
@@ -60,7 +60,9 @@ def _recognises(document: Document) -> bool:
     return (
         document.trainer == "deepspeed"
         or _is_config(document)
-        or str(document.values.get("distributed_type")).lower() == "deepspeed"
+        or any(
+            str(document.values.get(name)).lower() == "deepspeed" for name in ("distributed_type", "dist_config.name")
+        )
         or any(name in (*_REFERENCES, "use_deepspeed", "zero_stage") or name.startswith("deepspeed.") for name in names)
     )
 
@@ -88,19 +90,14 @@ def _read(documents: Sequence[Document]) -> Reading:
     reading.take(FLAGS, incidental=_INCIDENTAL)
     # A JSON with neither format switched on may still leave the choice to the Trainer.
     if "precision" in in_code and not any(reading.given(f"{name}.enabled") for name in ("bf16", "fp16")):
-        reading.stated["precision"], reading.sources["precision"] = (
-            in_code["precision"],
-            reading.source_of("bf16", "fp16", "mixed_precision", "dtype", "pure_bf16"),
-        )
+        reading.state("precision", in_code["precision"], "bf16", "fp16", "mixed_precision", "dtype", "pure_bf16")
     _read_zero(reading, in_code.get("offload", ()))
     _read_optimizer(reading)
     _read_batch(reading)
     written = [each for each in documents if _is_config(each)]
     if reading.value("precision") is None and written and not any(each.has_any("bf16.", "fp16.") for each in written):
         reading.assume("precision", "fp32", "neither bf16 nor fp16 is enabled")
-    if reading.is_on(_CHECKPOINTING, "recompute"):
-        reading.state("recompute", "full", _CHECKPOINTING)
-    elif reading.value("recompute") is None:
+    if reading.value("recompute") is None:
         reading.assume("recompute", "none", "it is set in code, which is not read")
     if not dialect:
         reading.spellers[:] = [Speller(_CODE, _spell_code)]
@@ -123,7 +120,7 @@ def _read_zero(reading: Reading, others: tuple[str, ...]) -> None:
         devices["optimizer"] = "cpu"
     if reading.value("zero") != 3:
         devices["parameters"] = ""  # which DeepSpeed then ignores
-    reading.used.update(dict.fromkeys(name.replace("device", "pin_memory") for name in _OFFLOADS.values()))
+    reading.mark_used(*(name.replace("device", "pin_memory") for name in _OFFLOADS.values()))
     reading.drop("offload")
     if offloaded := tuple(what for what, device in devices.items() if device in ("cpu", "nvme")):
         reading.state("offload", (*offloaded, *others), *_OFFLOADS.values(), "zero_optimization.cpu_offload")
@@ -175,7 +172,7 @@ def _spell(reading: Reading, plan: Decisions, has_batch: bool) -> Flags:
 
 
 def _spell_code(plan: Decisions) -> Flags:
-    return {_CHECKPOINTING: plan.degree("pp") == 1 and recompute_of(plan)[0] == "full"}
+    return {CHECKPOINTING: plan.degree("pp") == 1 and recompute_of(plan)[0] == "full"}
 
 
 def _scan(text: str) -> Logged:
@@ -190,6 +187,8 @@ def _scan(text: str) -> Logged:
     if "Attempted loss scale" in text:  # only fp16 scales its loss
         values.setdefault("fp16.enabled", True)
     steps = list(timed_steps((match.start(), match[1], match[2]) for match in _TIMER.finditer(text)))
+    for match in () if steps else re.finditer(rf"CurrSamplesPerSec=({NUMBER})", text):
+        steps.append(Step(match.start(), samples_per_s=number(match[1])))
     peaks = re.findall(rf"MaxMemAllocated=({NUMBER})GB", text)
     return Logged(values, steps, max(map(number, peaks), default=None))
 

@@ -9,13 +9,14 @@ from planner.models.decoder.kinds import rotary_frequencies
 from planner.models.huggingface.config import MAX_COUNT, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH
 from planner.models.huggingface.presets import preset_of_hub_model, presets
 from planner.trainers.reading.arithmetic import NotConstantError, evaluate
+from planner.trainers.reading.documents import folded
 from planner.trainers.reading.reading import MODEL, Reading, names_in
 
 # With any of these, the model is not made from the flags, and must be given.
 _OTHER_MODELS = (
     *("hybrid_layer_pattern", "hybrid_override_pattern", "experimental_attention_variant", "attention_output_gate"),
     *("moe_latent_size", "moe_shared_expert_gate", "no_rope_freq", "heterogeneous_layers_config_path", "quick_geglu"),
-    *("use_checkpoint_args", "decoder_num_layers", "spec"),
+    *("use_checkpoint_args", "decoder_num_layers", "spec", "language_model_type"),
 )
 _USUAL_VOCABULARIES = {"gpt2bpetokenizer": 50257, "llama2tokenizer": 32000}
 _DROPOUT = 0.1
@@ -25,6 +26,8 @@ def read_model(reading: Reading) -> None:
     others = [name for name in _OTHER_MODELS if reading.given(name)]
     if any(each.starts(r"pretrain_(bert|t5|vlm|retro)\.py") for each in reading.documents):
         others.append("the script")
+    if reading.given("deepspeed") and (reading.count("num_experts", MODEL) or 1) > 1:
+        others.append("num_experts")  # whose layers and routing Megatron-DeepSpeed sets by flags of its own
     sizes = [reading.count(name, MODEL) for name in ("num_layers", "hidden_size", "num_attention_heads")]
     if others:
         reading.unknown[MODEL] = (
@@ -37,7 +40,7 @@ def read_model(reading: Reading) -> None:
             reading.unknown[MODEL] = str(error).rstrip(".")
         reading.sources[MODEL] = reading.source_of("num_layers", "hidden_size") + " and so on"
     elif all(sizes):
-        reading.unknown.setdefault(MODEL, "the size of the vocabulary is in the tokenizer's file, and not in the flags")
+        reading.unknown.setdefault(MODEL, "the flags lack the size of the vocabulary. Or add --vocab-size to them")
 
 
 def _vocabulary(reading: Reading) -> int | None:
@@ -73,6 +76,7 @@ def _decoder(reading: Reading, vocab: int) -> Decoder:
     heads, gated = _size(reading, "num_attention_heads", most=MAX_COUNT), is_on("swiglu")
     ffn_hidden = _size(reading, "ffn_hidden_size", hidden * 8 // 3 // 64 * 64 if gated else 4 * hidden)
     kv_heads = _size(reading, "num_query_groups", 1) if is_on("group_query_attention") else heads
+    kv_heads = _size(reading, "num_key_value_heads", kv_heads)  # as forks call it
     head_size, latent = _size(reading, "kv_channels", hidden // heads, MAX_COUNT), _latent(reading)
     has_biases = reading.is_on("add_bias_linear", MODEL, True) and not is_on("disable_bias_linear")
     dropout, is_exact_gelu = _rate(reading, "hidden_dropout", _DROPOUT), is_on("no_bias_gelu_fusion") or not has_biases
@@ -169,7 +173,9 @@ def _experts(reading: Reading, layers: int, ffn_hidden: int) -> dict[str, Any]:
         groups=groups,
         top_groups=_size(reading, "moe_router_group_topk", groups),
     )
-    if not reading.is_on("moe_grouped_gemm", MODEL):
-        reading.unread.append("The experts are priced as if --moe-grouped-gemm were given. Add it")
+    if lacking := [
+        flag for flag in ("--moe-grouped-gemm", "--moe-permute-fusion") if not reading.given(folded(flag[2:]))
+    ]:
+        reading.unread.append(f"The experts are priced as if the flags had {' '.join(lacking)}. Add that")
     mlps = () if routed == sorted(routed) else tuple("routed" if each else "dense" for each in routed)
     return {"experts": experts, "mlps": mlps}

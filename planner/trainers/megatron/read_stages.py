@@ -15,7 +15,7 @@ _LONGEST_LAYOUT = 10_000
 def read_stages(reading: Reading) -> None:
     pp, layers = reading.value("pp", 1), reading.count("num_layers", _KEY)
     names = [name for name in (_LAYOUT, _CHUNK_SIZE, _CHUNKS, _FIRST, _LAST, _EMBEDDING, _LOSS) if reading.given(name)]
-    reading.used.update(dict.fromkeys(names))
+    reading.mark_used(*names)
     if pp == 1:
         return
     if pattern := reading.get(_LAYOUT, _KEY):

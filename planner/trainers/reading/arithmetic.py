@@ -15,6 +15,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.Pow: lambda base, exponent: base ** min(exponent, 200),  # which is then refused as too large
+    ast.LShift: lambda value, bits: value << min(bits, 200),
     ast.USub: operator.neg,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,

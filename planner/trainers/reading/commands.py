@@ -15,17 +15,10 @@ from planner.trainers.reading.shell.unknowns import cause_in, known_part, unknow
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"([a-z_][\w.]*)=(.*)", re.DOTALL)
 _PROGRAM = re.compile(r"(.*/)?(python[\d.]*|torchrun|deepspeed|accelerate|bash|srun|mpirun)|.*\.(py|sh)")
-_LIST_OF_FLAGS = re.compile(r"\$\{?\w*(args|opts|options|flags|extra)\w*\}?", re.IGNORECASE)
-# What #SBATCH's options become in the job's environment.
-_SLURM = {
-    "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
-    "N": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
-    "ntasks": ("SLURM_NTASKS",),
-    "n": ("SLURM_NTASKS",),
-    "ntasks-per-node": ("SLURM_NTASKS_PER_NODE",),
-    "gpus-per-node": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
-    "gres": ("SLURM_GPUS_ON_NODE",),
-}
+_LIST_OF_FLAGS = re.compile(r"\$\{?\w*(args|opts|options|flags|extra|params)\w*\}?", re.IGNORECASE)
+_PROMPT = re.compile(r"(?m)^(?:\([\w.-]{1,40}\) )?(?:\$|\[?[\w.-]{1,40}@[\w.-]{1,80}[: ]\S{0,200}[$#]) ")
+# Examples leave blanks such as `DATA=<your path>`, which bash would take for redirections.
+_PLACEHOLDER = re.compile(r"(\w[=/]|(?<!\S)--[\w-]{1,60} )(<[A-Za-z][\w ./,-]{0,80}(?<! )>)")
 _TYPOGRAPHY = str.maketrans("\u00a0\u201c\u201d\u2018\u2019", " \"\"''", "\u200b")
 
 
@@ -40,41 +33,39 @@ def commands_of(
     path: str, text: str, variables: Mapping[str, str], text_of: Callable[[str], str | None] = lambda name: None
 ) -> Commands:
     """`variables` are what the script is started with. Its arguments are named `1`, `2` and so on."""
-    source, given = _as_pasted(text), _slurm_variables(text) | dict(variables)
+    source = _as_pasted(text)
 
-    def followed(more: Mapping[str, str]) -> tuple[Script, list[Document]]:
-        script = Script(_environment(given | dict(more)), lambda name: (other := text_of(name)) and _as_pasted(other))
+    def followed(more: Mapping[str, str]) -> tuple[Script, list[tuple[int, Document]]]:
+        """Return the script with its commands, each of them with its line."""
+        environment = _environment({**variables, **more})
+        script = Script(environment, lambda name: (other := text_of(name)) and _as_pasted(other))
         try:
             script.follow(source)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        return script, [_document(path, command) for command in _joined(script)]
+        return script, [(command.line, _document(path, command)) for command in _joined(script)]
 
-    script, documents = followed({})
-    rests_on: list[dict[str, tuple[str, ...]]] = [{} for _ in documents]
+    script, commands = followed({})
+    rests_on: list[dict[str, tuple[str, ...]]] = [{} for _ in commands]
     for name in list(script.words.taken_as_unset)[: 2 * MOST_STEPS // (script.steps + 1)]:
         # A setting rests on a variable if it is no longer known when that variable is not.
-        others = {other.role: other for other in followed({name: unknown(f"${name}")})[1]}
-        for document, found in zip(documents, rests_on):
-            for key, value in others.get(document.role, document).values.items():
+        others = dict(followed({name: unknown(f"${name}")})[1])
+        for (line, document), found in zip(commands, rests_on):
+            for key, value in others.get(line, document).values.items():
                 if value != document.values.get(key):
                     found[key] = (*found.get(key, ()), name)
     documents = [
-        replace(document, rests_on=found, doubts=(*script.doubts, *document.doubts), role="")
-        for document, found in zip(documents, rests_on)
+        replace(document, rests_on=found, doubts=(*script.doubts, *document.doubts))
+        for (_, document), found in zip(commands, rests_on)
     ]
     return Commands(documents, script.written)
 
 
 def _as_pasted(text: str) -> str:
-    """Drop a prompt, and the spaces that copying leaves after a backslash."""
-    text = without_marks(unfenced(text)).translate(_TYPOGRAPHY)
-    return re.sub(r"(?m)\\[ \t]+$", r"\\", re.sub(r"(?m)^\$ ", "", text)) + "\n"
-
-
-def _slurm_variables(text: str) -> dict[str, str]:
-    found = re.findall(r"(?m)^#SBATCH +--?([\w-]+)[= ] *(?:gpu:)?(?:[A-Za-z][\w-]*:)?([0-9]+)(?![\w-])", text)
-    return {name: count for option, count in found for name in _SLURM.get(option, ())}
+    """Drop prompts and the spaces that copying leaves after a backslash, and mark placeholders as not known."""
+    text = _PROMPT.sub("", without_marks(unfenced(text)).translate(_TYPOGRAPHY))
+    text = _PLACEHOLDER.sub(lambda match: match[1] + unknown(match[2]), text)
+    return re.sub(r"(?m)\\[ \t]+$", r"\\", text) + "\n"
 
 
 def _environment(variables: Mapping[str, str]) -> dict[str, list[str]]:
@@ -100,7 +91,7 @@ def _joined(script: Script) -> list[Command]:
 
 
 def _document(path: str, command: Command) -> Document:
-    """Until the fallbacks are traced, its `role` is its line, which tells it from the script's other commands."""
+    """Sort a command's words into flags with their values, overrides such as `key=value`, and other words."""
     flags: dict[str, list[Any]] = {}
     words, doubts, values = list[str](), list[str](), None
     for word in command.words:
@@ -122,8 +113,7 @@ def _document(path: str, command: Command) -> Document:
             values.append(_value(word))
     variables = {name: plain(_value(text)) for name, text in command.variables.items()}
     settings = {name: _setting(path, values) for name, values in flags.items()}
-    more = {"words": tuple(words), "variables": variables, "doubts": tuple(doubts), "role": str(command.line)}
-    return Document.of(path, "command", settings, **more)
+    return Document.of(path, "command", settings, words=tuple(words), variables=variables, doubts=tuple(doubts))
 
 
 def _is_complete(values: Sequence[Any] | None) -> bool:

@@ -27,6 +27,7 @@ class Step(NamedTuple):
     position: int
     time_s: float | None = None
     tokens_per_device_s: float | None = None
+    samples_per_s: float | None = None
 
 
 class Logged(NamedTuple):
@@ -40,10 +41,11 @@ class Logged(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Document:
-    """Make one with `Document.of`. The names of `values` are folded, and `written` has them as the file spells them.
+    """A file of settings, a command, or what one trainer printed in a log. Make one with `Document.of`.
 
-    A command has the `words` that are no flags, and the `variables` that were set for it. `rests_on` names, for a
-    setting, the variables that were taken to be unset. A log makes one document for each `trainer` that printed in it.
+    The names in `values` are folded to lower case and underscores, and `written` has them as the file spells them.
+    A command also has the `words` that are no flags, and the `variables` that were set for it. `rests_on` names, for
+    each setting, the variables whose fallbacks decided it. `doubts` are sentences on what could not be made out.
     """
 
     path: str
@@ -55,9 +57,10 @@ class Document:
     rests_on: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     doubts: tuple[str, ...] = ()
     role: str = ""  # the setting of another document that names this file
-    trainer: str = ""
+    trainer: str = ""  # of a log or a Python script
     logged: Logged | None = None
     text: str = ""  # of a Python file
+    prefix: str = ""  # what goes before a setting's name to assign it in Python
 
     @classmethod
     def of(cls, path: str, form: Form, settings: Mapping[str, Any], **more: Any) -> "Document":
@@ -66,7 +69,7 @@ class Document:
         return cls(path, form, values, {folded(name): name for name in flat}, **more)
 
     def has_any(self, *names: str) -> bool:
-        """A name that ends in a dot stands for all of a section."""
+        """Tell whether it has one of these settings. A name that ends in a dot stands for a whole section."""
         sections = tuple(name for name in names if name.endswith("."))
         return any(name in names or name.startswith(sections) for name in self.values)
 
@@ -103,7 +106,7 @@ def plain(value: Any) -> Any:
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """Letter case and the order of a list do not count, and nothing is the same as off."""
+    """Compare two values regardless of letter case and the order of a list. None is the same as False."""
 
     def members(value: Any) -> set[str]:
         items = plain(value if isinstance(value, list | tuple) else [value])

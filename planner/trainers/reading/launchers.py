@@ -11,6 +11,8 @@ LAUNCHERS = r"torchrun|torch\.distributed\.(?:run|launch)|accelerate|deepspeed|s
 _IN_ALL = ("num_processes", "np", "ntasks")
 _ON_A_NODE = ("nproc_per_node", "num_gpus", "num_accelerators")
 _NODES = ("nnodes", "num_nodes")
+# Each of these multiplies to the GPUs of a job of Slurm.
+_SLURM_COUNTS = (("SLURM_NNODES", "SLURM_GPUS_ON_NODE"), ("SLURM_GPUS",), ("SLURM_NTASKS", "SLURM_GPUS_PER_TASK"))
 
 
 def read_devices(reading: Reading, variables: tuple[str, ...] = ()) -> None:
@@ -47,8 +49,8 @@ def _read_variables(reading: Reading, command: Document, own: tuple[str, ...]) -
     visible = command.variables.get("CUDA_VISIBLE_DEVICES")
     if own and own[-1] in known:
         names = [name for name in own if name in command.variables]
-    elif "SLURM_NNODES" in known and "SLURM_GPUS_ON_NODE" in known:
-        names = ["SLURM_NNODES", "SLURM_GPUS_ON_NODE"]
+    elif counts := next((names for names in _SLURM_COUNTS if known.keys() >= {*names}), None):
+        names = list(counts)
     elif visible is not None and not isinstance(visible, Unknown):
         known["CUDA_VISIBLE_DEVICES"] = len(names_in(visible))
         names = ["CUDA_VISIBLE_DEVICES", *(name for name in (*own[:-1], "SLURM_NNODES") if name in command.variables)]

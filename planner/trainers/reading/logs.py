@@ -16,7 +16,10 @@ _SIZE = rf"({NUMBER}) (bytes|[KMG]iB)"
 _GIB = {"bytes": 2**-30, "KiB": 2**-20, "MiB": 2**-10, "GiB": 1.0}
 _OUT_OF_MEMORY = re.compile(
     r"(?:CUDA|HIP|XPU|NPU)(?:\s+error:)?\s+out\s+of\s+memory|OutOfMemoryError|failure\s+(?:2\s+)?'out of memory'"
+    r"|\[CUDA\]: out of memory|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA c?m?alloc"
 )
+# These are from Slurm, torchrun, DeepSpeed's launcher and PyTorch's allocator for the host.
+_KILLED = re.compile(r"oom[-_]kill|Signal 9 \(SIGKILL\)|return code = -9\b|DefaultCPUAllocator: can't allocate")
 _MESSAGE_LENGTH = 900
 # PyTorch's message today, and before its release 2.1.
 _FIGURES = {
@@ -57,6 +60,11 @@ def out_of_memory(text: str) -> OutOfMemory | None:
         if figures:
             return OutOfMemory(found[-1], **figures)
     return OutOfMemory(found[-1]) if found else None
+
+
+def was_killed(text: str) -> bool:
+    """Tell whether a process ended as it does when the host runs out of memory."""
+    return _KILLED.search(text) is not None
 
 
 def timed_steps(lines: Iterable[tuple[int, str, str]]) -> Iterator[Step]:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,18 +23,21 @@ _PRECEDENCE = {"log": 0, "command": 2}  # a file of settings lies between them
 
 
 class Setting(NamedTuple):
-    """`name` is the document's own, folded."""
+    """One setting of a document. `name` is its key in the document's `values`."""
 
     value: Any
     name: str
     document: Document
 
     def __str__(self) -> str:
-        return in_words(self.document, self.document.written[self.name], self.document.values[self.name])
+        document, written = self.document, self.document.written[self.name]
+        if isinstance(self.value, Unknown) and "/" not in self.value.known:
+            return f"--{written}" if document.form == "command" else written
+        return in_words(document, written, document.values[self.name])
 
 
 def in_words(document: Document, name: str, value: Any) -> str:
-    """Write a setting as the document would."""
+    """Write a setting as the document would. A name that starts with `$` is a variable of the environment."""
     is_flag = document.form == "command"
     if isinstance(value, Unknown):
         text = value.cause + (value.known if "/" in value.known else "")
@@ -46,6 +49,8 @@ def in_words(document: Document, name: str, value: Any) -> str:
         text = f'"{value}"'
     else:
         text = shlex.quote(str(value)) if is_flag else str(value)
+    if name.startswith("$"):
+        return f"export {name[1:]}={text}"
     if is_flag:
         return f"--{name}" if value is True else f"--{name} {text}"
     return f"{name} = {text}" if document.form in ("toml", "python", "log") else f"{name}: {text}"
@@ -61,17 +66,17 @@ class Sizes(NamedTuple):
 
 
 class Speller(NamedTuple):
-    """`spell` gives a plan's settings under the reader's names. One that no file has yet goes into `document`."""
+    """`spell` writes a plan as the trainer's settings. A setting that no file has yet is to be added to `document`."""
 
     document: Document
     spell: Callable[[Decisions], Flags]
 
 
 class Reading:
-    """A reader asks it for settings, and tells it what they mean.
+    """The settings of all documents of a job, and the job keys that a trainer's reader has made of them.
 
-    `stated` has the keys that the files state, `assumed` those that they leave to a default, and `unknown` those that
-    only running a script would tell. `sources` says, for each, where it came from.
+    `stated` has the keys that the files state, and `assumed` those that they leave to a default. `sources` says where
+    each of these came from. `unknown` has the keys that the files do not settle, each with the cause.
     """
 
     def __init__(self, engine: str | None, documents: Sequence[Document], rename: Callable[[str], str] = str) -> None:
@@ -80,23 +85,26 @@ class Reading:
         self.stated: dict[str, Any] = {}
         self.assumed: dict[str, Any] = {}
         self.unknown: dict[str, str] = {}
+        self.variables: dict[str, str] = {}  # for a key that is not known, the script's variable that decides it
         self.sources: dict[str, str] = {}
         self.unread: list[str] = [f"{each.path}: {doubt}" for each in documents for doubt in each.doubts]
         self.model: str | Decoder | None = None
         self.accumulation: int | None = None  # how many micro-batches a replica takes in a step
-        self.later: list[Callable[[Sizes], dict[str, Any]]] = []
+        self.later: list[Callable[[Sizes], dict[str, Any]]] = []  # these give keys once the cluster is known
         self.spellers: list[Speller] = []
-        self.used: dict[str, None] = {}
+        self.fixed: dict[str, Any] = {}  # the keys that the trainer's release has no way to change
+        self.used: dict[str, None] = {}  # the names of the settings that were read, in order
         self.settings: dict[str, Setting] = {}
         self.overridden: list[tuple[str, Setting]] = []
-        self._in_tables: dict[str, Any] = {}  # with the default of each
+        self._in_tables: dict[str, Any] = {}  # the flags of the trainer's tables, each with its default
         for document in self.documents:
             for own_name, value in document.values.items():
                 self._add(rename(own_name), Setting(value, own_name, document))
 
     def _add(self, name: str, setting: Setting) -> None:
-        earlier = self.settings.get(name)
-        if earlier and (isinstance(setting.value, Unknown) and earlier.document.form == "log"):
+        earlier, is_program = self.settings.get(name), setting.document.form == "python"
+        # A log tells what a script left open. So does a file of settings for a program in Python that loads it.
+        if earlier and isinstance(setting.value, Unknown) and (earlier.document.form == "log" or is_program):
             return
         if earlier and earlier.document is not setting.document:
             self.overridden.append((name, earlier))
@@ -110,8 +118,10 @@ class Reading:
         """Return a setting. If it is not known, then neither is the key that it `decides`."""
         value = self.given(name)
         self.used[name] = None
-        if isinstance(value, Unknown):
-            self.unknown.setdefault(decides, f"{self.source_of(name)} is not known without running the script")
+        if isinstance(value, Unknown) and decides not in self.unknown:
+            self.unknown[decides] = f"{self.source_of(name)} depends on {value.cause}"
+            if variable := re.fullmatch(r"\$(\w+)", value.cause):
+                self.variables[decides] = variable[1]
         return default if value is None or isinstance(value, Unknown) else value
 
     def is_on(self, name: str, decides: str, default: bool = False) -> bool:
@@ -149,6 +159,11 @@ class Reading:
         self.stated[key], self.sources[key] = value, self.source_of(*names)
         self.assumed.pop(key, None)
         self.used.update(dict.fromkeys(names))
+
+    def state_by_absence(self, key: str, value: Any) -> None:
+        """Some values are stated by leaving their flags out."""
+        if key not in self.stated:
+            self.stated[key], self.sources[key] = value, "no setting says otherwise"
 
     def assume(self, key: str, value: Any, reason: str) -> None:
         if key not in self.stated:
@@ -209,8 +224,8 @@ class Reading:
         value = max(fitting, key=lambda each: len(spellings[each]))
         if spellings[value]:
             self._state_unless_on(key, value, list(spellings[value]))
-        elif len(spellings) > 1 and key not in self.stated and SWITCHES[key].default is not None:
-            self.stated[key], self.sources[key] = value, ""  # the way to state it is to leave the flags out
+        elif len(spellings) > 1 and SWITCHES[key].default is not None:
+            self.state_by_absence(key, value)
 
     def _state_unless_on(self, key: str, value: Any, names: Sequence[str]) -> None:
         """If one file turns something on, another that has it off does not undo that."""
@@ -225,17 +240,27 @@ class Reading:
             self.used[because_of] = None
             self.settings[name] = self.settings[because_of]._replace(value=plain(value))
 
+    def mark_used(self, *names: str) -> None:
+        """Keep these settings from being listed as not modelled."""
+        self.used.update(dict.fromkeys(names))
+
+    def restate_negations(self, rename: Callable[[str], str] = str) -> None:
+        """Read a flag such as `--no_bf16` or `--compile.no-enable` as turning its setting off."""
+        for name in list(self.settings):
+            if (positive := re.sub(r"(^|\.)no_", r"\1", name)) != name and self.given(name) is True:
+                self.restate(rename(positive), False, name)
+
     def not_modelled(self, name: str, consequence: str = "") -> None:
         self.used[name] = None
-        self.unread.append(f"{self.source_of(name)} is not modelled{consequence and ': '}{consequence}")
+        verb = "may be on, and is" if isinstance(self.given(name), Unknown) else "is"
+        self.unread.append(f"{self.source_of(name)} {verb} not modelled" + (consequence and f": {consequence}"))
 
-    def list_the_rest(self, costly: str, forms: Iterable[str] | None = None) -> None:
+    def list_the_rest(self, costly: str) -> None:
         """List the settings that are on and have not been read, if a table has them or they match `costly`."""
         for name, setting in self.settings.items():
             if name in self.used or not setting.value or is_same(setting.value, self._in_tables.get(name)):
                 continue
-            is_costly = (forms is None or setting.document.form in forms) and re.search(costly, name[:200])
-            if is_costly or name in self._in_tables:
+            if re.search(costly, name[:200]) or name in self._in_tables:
                 self.not_modelled(name)
 
     def keys_for(self, devices: int | None, given: Mapping[str, Any], **sizes: int | None) -> dict[str, Any]:
@@ -258,12 +283,14 @@ class Reader(NamedTuple):
 
     `recognises` tells whether a document is one of the trainer's own, and `read` is given all documents if one is.
     `scan` finds what the trainer printed in a log. `references` are its settings that name a further file.
+    `read_python` makes a document of a path and its text, if that is a script which sets the trainer up.
     """
 
     recognises: Callable[[Document], bool]
     read: Callable[[Sequence[Document]], Reading]
     scan: Callable[[str], Logged]
     references: tuple[str, ...] = ()
+    read_python: Callable[[str, str], Document | None] = lambda path, text: None
 
 
 def names_in(value: Any) -> list[str]:

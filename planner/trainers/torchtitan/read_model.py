@@ -1,6 +1,7 @@
 """The model that torchtitan trains: one of its flavors, or the shape that a recipe or a module of flavors gives."""
 
 import ast
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ _KEYS = {
 _WIDTHS = {"make_routed_experts_config": "moe_inter_dim", "make_shared_expert_ffn_config": "shared_dim"}
 
 
-def read_model(reading: Reading, sources: Sequence[Document]) -> None:
+def read_model(reading: Reading, sources: Sequence[Document], recipe: str | None) -> None:
     for source in sources:
         if "vocab_size" in (arguments := _arguments(parse_python(source.text, source.path))):
             try:
@@ -55,10 +56,15 @@ def read_model(reading: Reading, sources: Sequence[Document]) -> None:
             return
     name, flavor = reading.text("model.name", MODEL), reading.text("model.flavor", MODEL).partition("_")[0]
     if name and flavor:
-        reading.model = _FLAVORS.get(f"{name} {flavor}") or preset_named(f"{_FAMILIES.get(name, name)}-{flavor}")
-        reading.sources[MODEL] = reading.source_of("model.name", "model.flavor")
+        reading.model, reading.sources[MODEL] = _preset(name, flavor), reading.source_of("model.name", "model.flavor")
         if not reading.model:
             reading.unknown[MODEL] = f"{reading.sources[MODEL]} is none of the presets"
+    elif named := re.match(r"(\w+?)_([0-9]+b)(?:_|$)", recipe or ""):  # torchtitan's own recipes, such as llama3_8b
+        reading.model, reading.sources[MODEL] = _preset(*named.groups()), f"the name of the recipe {recipe}"
+
+
+def _preset(name: str, flavor: str) -> str | None:
+    return _FLAVORS.get(f"{name} {flavor}") or preset_named(f"{_FAMILIES.get(name, name)}-{flavor}")
 
 
 def _arguments(module: ast.Module) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.program.decisions import Decisions
-from planner.trainers.flag_table import Flags
+from planner.trainers.flag_table import Flags, FlagTable
 from planner.trainers.reading.documents import Document, Logged, Step, flattened
 from planner.trainers.reading.launchers import read_devices
 from planner.trainers.reading.logs import NUMBER, TIME, number, timed_steps
@@ -19,19 +19,27 @@ from planner.trainers.torchtitan import job_file, recipe
 from planner.trainers.torchtitan.flags import FLAGS, TOML_FLAGS
 from planner.trainers.torchtitan.layout import DEFERRED_REDUCTION
 from planner.trainers.torchtitan.read_model import read_model
-from planner.trainers.torchtitan.read_recipe import recipe_document
+from planner.trainers.torchtitan.read_recipe import IS_WHOLE, recipe_document
 
 _SECTIONS = ("training.", "parallelism.", "activation_checkpoint.", "model.flavor", "job.config_file")
 _REPLICAS, _SHARDS = "parallelism.data_parallel_replicate_degree", "parallelism.data_parallel_shard_degree"
 _PARTS = "parallelism.module_fqns_per_model_part"
 _LOCAL_BATCH, _CONVERTERS = "training.local_batch_size", "model.converters"
+_LENGTH = "training.max_context_length"
+_ASYNC_TP, _MODE = "parallelism.enable_async_tensor_parallel", "activation_checkpoint.mode"
+_TOKENS = {
+    "micro_batch": "training.num_tokens_per_microbatch_per_dp_rank",
+    "global_batch": "training.num_tokens_per_train_step",
+}
 _NAMES = {
     "training.batch_size": _LOCAL_BATCH,
     "training.compile": "compile.enable",
+    "compile.enable_async_tensor_parallel": _ASYNC_TP,
     "parallelism.data_parallel_degree": _SHARDS,
     "parallelism.pipeline_parallel_module_fqns_per_model_part": _PARTS,
     "parallelism.pipeline_parallel_microbatches": "parallelism.num_pp_microbatches",
 }
+_ASSIGNABLE = re.compile(r"training\.|parallelism\.(?!enable_sequence|context_parallel_load)|activation_remat$")
 _MOVED = re.compile(r"^(?:training|experimental)\.(?=(data|tensor|pipeline|context)_parallel|enable_async|fsdp_)")
 _COMMON_DEFAULTS = {
     "training.mixed_precision_param": "bfloat16",
@@ -47,7 +55,10 @@ _TOML_DEFAULTS = _COMMON_DEFAULTS | {
     "parallelism.pipeline_parallel_expert_parallel_overlap": True,
     "quantize.linear.float8.recipe_name": "tensorwise",
 }
-_RECIPE_DEFAULTS = _COMMON_DEFAULTS | {"activation_remat": "DefaultActivationRematConfig()"}
+_RECIPE_DEFAULTS = _COMMON_DEFAULTS | {
+    "activation_remat": "DefaultActivationRematConfig()",
+    "model.local_compile_regions": "default",
+}
 _INCIDENTAL = ("quantize.linear.float8.filter_fqns", "activation_checkpoint.selective_ac_option")
 _COSTLY = (
     r"^(training\.enable_cpu_offload|optimizer\.early_step_in_backward|debug\.deterministic|training\.deterministic"
@@ -65,16 +76,19 @@ _PRINTED = {
     _LOCAL_BATCH: r"with local batch size ([0-9]+)",
     "training.global_batch_size": r"global batch size ([0-9]+), (?:gradient|sequence)",
     "training.seq_len": r", sequence length ([0-9]+)",
-    "model.name": r"Building (\w+) [\w.-]+? ?with [{A-Z]",
-    "model.flavor": r"Building \w+ ([\w.-]+?) ?with [{A-Z]",
-    "activation_checkpoint.mode": r"Applied (\w+) activation checkpointing",
+    _LENGTH: r", maximum context length ([0-9]+)",
+    "tokens_per_dp_rank": r"with ([0-9]+) tokens per DP rank",
+    _TOKENS["global_batch"]: r"([0-9]+) tokens per train step",
+    "model.name": r"(?:Building|Model) (\w+) [\w.-]+? ?(?:with [{A-Z]|size: [0-9])",
+    "model.flavor": r"(?:Building|Model) \w+ ([\w.-]+?) ?(?:with [{A-Z]|size: [0-9])",
+    _MODE: r"Applied (\w+) (?:activation checkpointing|to [0-9]+ transformer blocks)",
     "parallelism.pipeline_parallel_schedule": r"Using pipeline schedule (\w+)",
     "parallelism.num_pp_microbatches": r"Using pipeline schedule \w+ with ([0-9]+) microbatches",
 }
 _ANNOUNCED = {
     "compile.enable": "with torch.compile",
     "float8.enable_float8_linear": "Swapped to Float8Linear",
-    "parallelism.enable_async_tensor_parallel": "Async T",
+    _ASYNC_TP: "Async T",
     "training.enable_cpu_offload": "Applied CPU Offloading",
 }
 
@@ -96,34 +110,46 @@ def _read(documents: Sequence[Document]) -> Reading:
     commands = [each for each in documents if each.form == "command"]
     sources = [each for each in documents if each.form == "python" and _recognises(each)]
     files = [each for each in documents if each.form in ("toml", "log") and _recognises(each)]
-    function = next((str(each.values["config"]) for each in commands if "config" in each.values), None)
+    function = _recipe_named(commands)
     recipes = [found for each in sources if (found := recipe_document(each, function))]
     reading = Reading("torchtitan", [*files, *recipes, *commands], _rename)
-    is_whole = bool(recipes) or any(each.form == "toml" or each.has_any("training.seq_len") for each in files)
-    _restate_spellings(reading, is_whole and not recipes)
-    table, defaults = (FLAGS, _RECIPE_DEFAULTS) if recipes else (TOML_FLAGS, _TOML_DEFAULTS)
-    reading.take(table, defaults if is_whole else None, _INCIDENTAL)
-    if is_whole and not recipes:
-        reading.assume("loss_kernel", "plain", "the only one of the releases that read TOML")
-        _read_job_file(reading)
-    read_model(reading, sources)
+    is_job_file = not recipes and any(each.form == "toml" or each.has_any("training.seq_len") for each in files)
+    is_whole = is_job_file or reading.is_on(IS_WHOLE, "engine")
+    is_newest = bool(recipes) and not any(each.has_any("model_spec") for each in recipes)
+    _restate_spellings(reading)
+    if is_newest:
+        reading.take(FLAGS, _RECIPE_DEFAULTS if is_whole else None, _INCIDENTAL)
+    else:
+        reading.take(TOML_FLAGS, _TOML_DEFAULTS if is_whole else None, _INCIDENTAL)
+        reading.take(FlagTable({key: FLAGS.rows[key] for key in ("seq_len", "loss_kernel")}))
+        _read_older_releases(reading, is_whole)
+    if function and not (recipes or is_job_file):
+        reading.unread.append(f"The recipe {function} is not among the files. Give its Python file too")
+    read_model(reading, sources, function)
     _read_data_parallelism(reading, is_whole)
-    _read_batch(reading, is_whole and not recipes)
+    _read_batch(reading, is_job_file)
     _read_stages(reading)
     _read_what_follows(reading)
     read_devices(reading, ("NGPU",))
     reading.list_the_rest(_COSTLY)
     for target in (recipes or [each for each in files if each.form == "toml"] or reading.documents)[-1:]:
-        reading.spellers.append(
-            Speller(target, partial(_spell, reading, _spell_recipe if recipes else _spell_job_file))
-        )
+        exported = partial(_spell_recipe, reading, is_newest) if recipes else _spell_job_file
+        reading.spellers.append(Speller(target, partial(_spell, reading, exported)))
     return reading
 
 
-def _restate_spellings(reading: Reading, is_job_file: bool) -> None:
-    for name in list(reading.settings):
-        if (positive := re.sub(r"(^|\.)no_", r"\1", name)) != name:  # as in `--compile.no-enable`
-            reading.restate(_rename(positive), False, name)
+def _recipe_named(commands: Sequence[Document]) -> str | None:
+    """The launch line has its name as --config, and run_train.sh takes it as $CONFIG."""
+    names = (each.values.get("config", each.variables.get("CONFIG")) for each in commands)
+    return next((name for name in names if isinstance(name, str) and name.isidentifier()), None)
+
+
+def _restate_spellings(reading: Reading) -> None:
+    reading.restate_negations(_rename)
+    if isinstance(mode := reading.given(_MODE), str) and mode[:1].isupper():  # a log prints the name of a class
+        reading.restate(_MODE, "full" if mode.startswith("Full") else "selective", _MODE)
+    elif mode is None:  # the word `none`
+        reading.restate(_MODE, False, _MODE)
     converters = names_in(reading.get(_CONVERTERS, "precision"))
     if {"float8", "quantize.linear.float8"} & {*converters}:
         reading.restate(_CONVERTERS, ["quantize.linear.float8"], _CONVERTERS)
@@ -135,19 +161,23 @@ def _restate_spellings(reading: Reading, is_job_file: bool) -> None:
         reading.not_modelled(_CONVERTERS)
     if "rowwise" in str(reading.given(name := "quantize.linear.float8.recipe_name")):
         reading.restate(name, "rowwise", name)
-    mode = reading.settings.get("activation_checkpoint.mode")
-    if is_job_file and mode and mode.value is None:  # the word `none`
-        reading.settings["activation_checkpoint.mode"] = mode._replace(value=False)
 
 
-def _read_job_file(reading: Reading) -> None:
+def _read_older_releases(reading: Reading, is_whole: bool) -> None:
+    """Read what differs before release 0.4."""
     option, components = "activation_checkpoint.selective_ac_option", "compile.components"
-    has_file = any(each.form == "toml" for each in reading.documents)
-    if reading.value("recompute") == "selective" and reading.text(option, "recompute", "2") != "op" and has_file:
+    has_toml = any(each.form == "toml" for each in reading.documents)
+    if reading.value("recompute") == "selective" and reading.text(option, "recompute", "2") != "op" and has_toml:
         said = reading.source_of(option) or "selective_ac_option is left at 2, and so"
         reading.unread.append(f'{said} recomputes whole layers at that interval, which is priced as "op" is')
-    if not has_file and "activation_checkpoint.mode" not in reading.settings:
+    if is_whole and _MODE not in reading.settings and not (has_toml or reading.given(IS_WHOLE)):
         reading.assume("recompute", "none", "the log does not announce any")
+    if is_whole and "loss" not in reading.settings:
+        reading.drop("loss_kernel")
+        reading.assume("loss_kernel", "plain", "the only one of this release")
+        reading.fixed |= {"loss_kernel": "plain", "cuda_graphs": "none"}
+    if family := reading.get("converters", "precision"):
+        reading.state("precision", str(family).lower(), "converters")
     if reading.value("compile") and "model" not in reading.text(components, "compile", "model"):
         reading.state("compile", False, components)
     if reading.text("optimizer.implementation", "passes", "fused") != "fused":
@@ -177,10 +207,10 @@ def _read_batch(reading: Reading, is_job_file: bool) -> None:
     size, count = "parallelism.pipeline_parallel_microbatch_size", "parallelism.num_pp_microbatches"
     local = reading.count(_LOCAL_BATCH, "micro_batch") or (8 if is_job_file else None)
     pieces, is_pipelined = reading.count(count, "micro_batch"), reading.value("pp", 1) > 1
-    tokens = {
-        "micro_batch": "training.num_tokens_per_microbatch_per_dp_rank",
-        "global_batch": "training.num_tokens_per_train_step",
-    }
+    if _TOKENS["micro_batch"] not in reading.settings and (
+        printed := reading.count("tokens_per_dp_rank", "micro_batch")
+    ):
+        reading.restate(_TOKENS["micro_batch"], printed // (pieces or 1), "tokens_per_dp_rank")
     if local and is_pipelined:
         micro_batch = reading.count(size, "micro_batch") or max(1, local // (pieces or local))
         reading.state("micro_batch", micro_batch, size, count)
@@ -188,9 +218,9 @@ def _read_batch(reading: Reading, is_job_file: bool) -> None:
     elif local:
         reading.state("micro_batch", local, _LOCAL_BATCH)
         reading.accumulation = 1
-    elif tokens["micro_batch"] in reading.settings:
+    elif _TOKENS["micro_batch"] in reading.settings:
         reading.accumulation = (pieces or 1) if is_pipelined else 1
-    for key, name in tokens.items():
+    for key, name in _TOKENS.items():
         if (total := reading.count(name, key)) and (seq_len := reading.value("seq_len")):
             reading.state(key, max(1, total // seq_len), name)
 
@@ -199,7 +229,7 @@ def _read_stages(reading: Reading) -> None:
     pp, schedule = reading.value("pp", 1), reading.value("schedule")
     if pp == 1:
         reading.drop("schedule")
-        reading.used["parallelism.pipeline_parallel_schedule"] = None
+        reading.mark_used("parallelism.pipeline_parallel_schedule")
         return
     parts = reading.get(_PARTS, "layer_split")
     if isinstance(parts, list) and parts and all(isinstance(part, list) for part in parts):
@@ -249,10 +279,14 @@ def _read_what_follows(reading: Reading) -> None:
 
 
 def _spell(reading: Reading, exported: Callable[[Decisions], Flags], plan: Decisions) -> Flags:
-    """What the user leaves to torchtitan is left to it."""
+    """Give an export's settings, but leave to torchtitan what the user leaves to it: the shards and the stages."""
     flags = exported(plan)
     if flags and plan.chunks[0].zero and not reading.count(_SHARDS, "zero"):
         flags[_SHARDS] = -1
+    if flags.get(_ASYNC_TP):
+        flags["compile.enable"] = True  # it refuses async TP without
+    if flags.get("compile.enable") and "model" not in reading.text("compile.components", "compile", "model"):
+        flags["compile.components"] = [*names_in(reading.given("compile.components")), "model"]
     if not reading.given(_PARTS):
         flags = {name: value for name, value in flags.items() if _rename(name) != _PARTS}
     return flags
@@ -265,18 +299,24 @@ def _spell_job_file(plan: Decisions) -> Flags:
     return flattened(tomllib.loads(job_file.set_up(plan, path).files[path]))
 
 
-def _spell_recipe(plan: Decisions) -> Flags:
+def _spell_recipe(reading: Reading, is_newest: bool, plan: Decisions) -> Flags:
+    """Give the settings that one assignment changes. An earlier release may lack those that the recipe does not set."""
     path = Path("recipe.py")
     if any(recipe.obstacles(plan).values()) or FLAGS.unspellable(plan.job):
         return {}
     source = replace(Document.of(path.name, "python", {}), text=recipe.set_up(plan, path).files[path])
     document = recipe_document(source, None)
-    return dict(document.values) if document else {}
+    flags = {name: value for name, value in (document.values if document else {}).items() if _ASSIGNABLE.match(name)}
+    if is_newest:
+        return {name: None if value is False and name == "activation_remat" else value for name, value in flags.items()}
+    known = {*reading.settings, *(_TOKENS.values() if _TOKENS["micro_batch"] in reading.settings else ())}
+    flags = {name: value for name, value in flags.items() if name in known or name.endswith("_degree")}
+    return flags and flags | TOML_FLAGS.spell(compile=plan.job.value("compile"))
 
 
 def _scan(text: str) -> Logged:
     mesh = re.search(
-        r"Building (?:device mesh with parallelism: (.*)|[0-9]-D device mesh with \[(.*?)\], \[(.*?)\])", text
+        r"Building (?:device mesh with parallelism: (.*)|[0-9]-D device mesh with [\[(](.*?)[\])], \[(.*?)\])", text
     )
     lines = list(_STEP.finditer(text)) if "ps: " in text else []
     if not (mesh or lines):

@@ -10,9 +10,9 @@ _LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
 
 
 class Dialect(NamedTuple):
-    """`marks` are settings that only this stack has, and `names` gives the Trainer's or TRL's name for its own.
+    """One stack. `marks` are settings that only it has, and `names` maps its settings to the Trainer's or TRL's.
 
-    `flags` has the keys that users may be advised to change. `defaults` has keys that a file need not state.
+    `flags` spells the keys that users may be advised to change. `defaults` has the keys that a file need not state.
     """
 
     name: str
@@ -27,9 +27,13 @@ def _on_off(name: str) -> dict[bool, dict[str, Any]]:
     return {False: {name: False}, True: {name: True}}
 
 
+def _recompute(name: str) -> dict[str, dict[str, Any]]:
+    return {"none": {name: False}, "full": {name: True}}
+
+
 _COMMON: dict[str, Any] = {
     "micro_batch": "per_device_train_batch_size",
-    "recompute": {"none": {"gradient_checkpointing": False}, "full": {"gradient_checkpointing": True}},
+    "recompute": _recompute("gradient_checkpointing"),
     "compile": "torch_compile",
     "fused_optimizer": {False: {}, True: {"optim": "adamw_torch_fused"}},
 }
@@ -73,6 +77,22 @@ LLAMA_FACTORY = Dialect(
     incidental=("gradient_checkpointing",),
 )
 
+LLAMA_FACTORY_V1 = Dialect(
+    "LLaMA-Factory v1",
+    ("model_class", "dist_config.", "kernel_config.", "peft_config.name"),
+    FlagTable({"micro_batch": "micro_batch_size", "recompute": _recompute("enable_activation_checkpointing")}),
+    {"micro_batch": 1, "recompute": "full", "seq_len": 2048, "precision": "bf16"},
+    {
+        "cutoff_len": "max_length",
+        "global_batch_size": "total_train_batch_size",
+        "cp_size": "parallelism_config.cp_size",
+        "peft_config.name": "finetuning_type",
+        "peft_config.r": "lora_r",
+        "peft_config.target_modules": "lora_target_modules",
+        "quant_config.quantization_bit": "quantization_bit",
+    },
+)
+
 AXOLOTL = Dialect(
     "axolotl",
     ("base_model", "sequence_len", "sample_packing", "micro_batch_size"),
@@ -106,8 +126,8 @@ AXOLOTL = Dialect(
     incidental=("plugins",),
 )
 
-DIALECTS = (LLAMA_FACTORY, AXOLOTL, TRAINER)
-"""The first whose marks a document has is that document's."""
+DIALECTS = (LLAMA_FACTORY_V1, LLAMA_FACTORY, AXOLOTL, TRL, TRAINER)
+"""A document is of the first of these whose marks it has, and a job is of the first that any of its documents is of."""
 
 NAMES = {
     "activation_checkpointing": "gradient_checkpointing",
@@ -115,6 +135,7 @@ NAMES = {
     "max_seq_len": "max_length",
     "model_max_length": "max_length",
     "block_size": "max_length",
+    "model": "model_name_or_path",
     "model_name": "model_name_or_path",
     "base_model_name_or_path": "model_name_or_path",
     "torch_dtype": "dtype",
@@ -122,6 +143,11 @@ NAMES = {
     "model_init_kwargs.torch_dtype": "dtype",
     "model_init_kwargs.attn_implementation": "attn_implementation",
     "use_lora": "use_peft",
+    "lora_enable": "use_peft",
+    "train_type": "finetuning_type",
+    "tuner_type": "finetuning_type",
+    "bits": "quantization_bit",
+    "quant_bits": "quantization_bit",
     "use_peft_lora": "use_peft",
     "use_liger": "use_liger_kernel",
     "r": "lora_r",

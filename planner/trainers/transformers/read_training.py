@@ -1,9 +1,14 @@
 """What the Trainer's settings say of precision, the optimizer, the kernels, adapters and the objective."""
 
+import re
+
 from planner.trainers.reading.reading import Reading, names_in
-from planner.trainers.transformers.dialects import AXOLOTL, LLAMA_FACTORY, TRL, Dialect
+from planner.trainers.transformers.dialects import AXOLOTL, LLAMA_FACTORY, TRAINER, TRL, Dialect
+from planner.trainers.transformers.read_script import KBIT_TRAINING
 
 _HALVES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16"}
+_DPO = r"(\w*[._])*dpo(_\w+)?(\.py)?|DPOConfig"
+_OTHER_OBJECTIVES = r"(\w*[._])*(grpo|ppo|kto|orpo|rloo|reward)(_\w+)?(\.py)?|(ORPO|KTO|GRPO|RLOO|Reward)Config"
 _ADAMS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
 _ADAMS_IN_8_BITS = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 
@@ -55,12 +60,12 @@ def _read_objective(reading: Reading) -> None:
                 reading.not_modelled("pref_loss", "it has no reference model, and is priced as DPO, which has one")
         elif kind not in ("", "pt", "sft", "false"):
             reading.not_modelled(name, "it is priced as supervised fine-tuning")
-    for document in reading.documents:
-        if document.starts(r"(\w*[._])*dpo(_\w+)?(\.py)?"):
-            reading.stated["objective"], reading.sources["objective"] = "dpo", "the program's name"
-        elif document.starts(r"(\w*[._])*(grpo|ppo|kto|orpo|rloo|reward)(_\w+)?(\.py)?"):
-            reading.unread.append("Objectives other than DPO are not modelled: it is priced as supervised fine-tuning")
-    if reading.given("beta") is not None:  # TRL's recipes do not name their trainer, but SFT has no such setting
+    is_other = reading.given("num_generations") or any(each.starts(_OTHER_OBJECTIVES) for each in reading.documents)
+    if is_other:
+        reading.unread.append("Objectives other than DPO are not modelled: it is priced as supervised fine-tuning")
+    elif any(each.starts(_DPO) for each in reading.documents):
+        reading.stated["objective"], reading.sources["objective"] = "dpo", "the name of the program or of its config"
+    elif reading.given("beta") is not None:  # TRL's recipes do not name their trainer, but SFT has no such setting
         reading.assume("objective", "dpo", f"{reading.source_of('beta')} is a setting of DPO")
 
 
@@ -90,7 +95,7 @@ def _read_kernels(reading: Reading, dialect: Dialect) -> None:
         reading.state("loss_kernel", "fused", "chunked_cross_entropy")  # it builds the logits, and casts them in chunks
     if dialect is LLAMA_FACTORY and reading.value("objective") == "dpo":
         reading.unread.append(
-            "DPO is priced with TRL's tiles of logits. LLaMA-Factory builds them whole, and needs more"
+            "LLaMA-Factory's DPO builds all logits in fp32, and TRL's, which is priced, does not. It needs more memory"
         )
     elif dialect is TRL and reading.value("objective") != "dpo" and reading.value("loss_kernel", "plain") == "plain":
         reading.unread.append("Recent releases of TRL never build the whole logits, and so need less than is predicted")
@@ -98,7 +103,7 @@ def _read_kernels(reading: Reading, dialect: Dialect) -> None:
 
 def _read_adapters(reading: Reading, dialect: Dialect) -> None:
     key = "lora_rank"
-    if dialect is LLAMA_FACTORY:
+    if dialect is LLAMA_FACTORY or reading.given("finetuning_type"):
         kind = reading.text("finetuning_type", key, "lora")
         has_adapters = kind == "lora"
         if kind not in ("lora", "full"):
@@ -111,17 +116,26 @@ def _read_adapters(reading: Reading, dialect: Dialect) -> None:
         is_implied = reading.given("lora_r") and dialect is not TRL
         has_adapters = reading.is_on("use_peft", key, bool(is_implied))
     if not has_adapters:
-        reading.used.update(dict.fromkeys(name for name in reading.settings if name.startswith("lora_")))
+        reading.mark_used(*(name for name in reading.settings if name.startswith("lora_")))
+        if isinstance(share := reading.given("trainable%"), int | float) and share < 50:
+            reading.unknown.setdefault(key, f"the log says that only {share:g}% of the parameters are trained")
         return
     if rank := reading.count("lora_r", key):
         reading.state(key, rank, "lora_r")
-    elif dialect in (LLAMA_FACTORY, TRL) or any(each.has_any("use_peft") for each in reading.documents):
+    elif key in dialect.defaults and (
+        dialect is not TRAINER or any(each.has_any("use_peft") for each in reading.documents)
+    ):
         reading.assume(key, dialect.defaults[key], f"the default of {dialect.name}")
     else:
-        reading.unknown.setdefault(key, f"{reading.source_of('use_peft', 'adapter')} leaves the rank to the script")
+        reading.unknown.setdefault(
+            key, f"{reading.source_of('use_peft', 'adapter', 'finetuning_type')} leaves the rank to the script"
+        )
     targets = names_in(reading.get("lora_target_modules", "lora_targets"))
     if reading.is_on("lora_target_linear", "lora_targets") or targets in (["all"], ["all-linear"]):
         reading.state("lora_targets", ("all-linear",), "lora_target_linear", "lora_target_modules")
+    elif any(re.search(r"[|*\\]", target) for target in targets):  # peft takes one text for a regular expression
+        roles = dict.fromkeys(re.findall(r"\b(q|k|v|o|gate|up|down)(?=_proj|[|)])", " ".join(targets)))
+        reading.assume("lora_targets", tuple(roles) or ("all-linear",), "the layers that the regular expression names")
     elif targets:
         reading.state("lora_targets", tuple(targets), "lora_target_modules")
     elif dialect is not LLAMA_FACTORY:
@@ -138,8 +152,14 @@ def _read_quantization(reading: Reading, dialect: Dialect) -> None:
         reading.state(key, "nf4-dq" if is_double else "nf4", "quantization_bit", "load_in_4bit")
     elif bits == 8 or reading.is_on("load_in_8bit", key):
         reading.state(key, "int8", "quantization_bit", "load_in_8bit")
-    elif bits:
+    elif bits not in (None, 16):
         reading.not_modelled("quantization_bit")
+    elif reading.value("lora_rank") and (found := re.search("gptq|awq|bnb-4bit", str(reading.model).lower())):
+        reading.assume(
+            key, "nf4-dq" if found[0] == "bnb-4bit" else "int4", "the model's name says that it is quantised"
+        )
+    if reading.value(key) and reading.is_on(KBIT_TRAINING, "upcast_frozen"):
+        reading.state("upcast_frozen", True, KBIT_TRAINING)
 
 
 def read_weights(reading: Reading, dialect: Dialect | None) -> None:
@@ -148,17 +168,13 @@ def read_weights(reading: Reading, dialect: Dialect | None) -> None:
     if precision is None and dialect:
         reading.assume("precision", precision := "fp32", "neither bf16 nor fp16 is set")
     is_mixed = any(reading.given(name) for name in ("bf16", "fp16", "mixed_precision"))
+    is_upcast = reading.value("lora_rank") or dialect is LLAMA_FACTORY or (reading.value("zero") and is_mixed)
     if reading.given(key) is not None:  # as our own export has it
         reading.state(key, reading.is_on(key, key), key)
     elif reading.is_on("pure_bf16", key):
         reading.state(key, False, "pure_bf16")
-    elif (
-        precision == "fp32"
-        or reading.value("lora_rank")
-        or dialect is LLAMA_FACTORY
-        or (reading.value("zero") and is_mixed)
-    ):
-        pass
+    elif precision == "fp32" or is_upcast:
+        return
     elif reading.text("dtype", key) in (*_HALVES, "auto"):
         reading.state(key, False, "dtype")
     elif dialect is AXOLOTL:

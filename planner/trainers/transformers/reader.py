@@ -16,10 +16,17 @@ from planner.trainers.reading.reading import DEVICES, MODEL, Reader, Reading, Sp
 from planner.trainers.transformers import read_training
 from planner.trainers.transformers.dialects import AXOLOTL, DIALECTS, LLAMA_FACTORY, NAMES, TRAINER, TRL, Dialect
 from planner.trainers.transformers.flags import FLAGS
+from planner.trainers.transformers.limits import uses_liger
+from planner.trainers.transformers.read_script import CHECKPOINTING, script_document
 
-REFERENCES = ("config_file", "config", "fsdp_config", "recipe")
+_REFERENCES = ("config_file", "config", "fsdp_config", "recipe", "dist_config.config_file")
 
-_PROGRAMS = {r"trl|trl\.scripts\.\w+": TRL, r"llamafactory-cli|lmf": LLAMA_FACTORY, r"axolotl(\.cli\.train)?": AXOLOTL}
+_PROGRAMS = {
+    r"trl|trl\.scripts\.\w+|[A-Z]\w+Config": TRL,
+    r"(Seq2Seq)?TrainingArguments": TRAINER,
+    r"llamafactory-cli|lmf": LLAMA_FACTORY,
+    r"axolotl(\.cli\.train)?": AXOLOTL,
+}
 _OTHER_FILES = ("distributed_type", "compute_environment", "peft_type", "fsdp_config.")
 _DEGREES = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 # The rows of the export's table that are read here in their several spellings. Any other row is read from the table.
@@ -28,7 +35,12 @@ _COSTLY = (
     r"^(use_(dora|galore|badam|apollo|unsloth(_gc)?|adam_mini|muon|llama_pro|vllm)|peft_use_dora|lora_modules_to_save"
     r"|lora_(dropout|target_parameters|\w+_kernel)|unfrozen_parameters|tiled_mlp|layer_offloading|fp8|qat\..*|relora"
     r"|auto_find_batch_size|precompute_ref_log_probs|selective_checkpointing.*|shift_attn|deepcompile|peft_layers_to_\w+"
-    r"|(activation|gradient)_checkpointing_kwargs\.every_n_layers|expert_parallel_size|megatron_lm_config\..*)$"
+    r"|(activation|gradient)_checkpointing_kwargs\.every_n_layers|expert_parallel_size|megatron_lm_config\..*"
+    r"|\w+_model_parallel_size|use_kt|mixture_of_depths|q_lora|dist_config\.ep_size|optim_config\.name)$"
+)
+# Older files of accelerate number FSDP's strategies.
+_NUMBERED_STRATEGIES = dict(
+    zip("12345", ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2"))
 )
 _BAR = re.compile(
     r"%\|[^|\n]{0,400}\| *[0-9]+/(?P<total>[0-9]{1,12}) "
@@ -75,14 +87,17 @@ def _in_its_section(document: Document) -> Document:
 def read_trainer(engine: str, documents: Sequence[Document]) -> tuple[Reading, Dialect | None]:
     """Read all but the sharding. The dialect is None if no document has the Trainer's own arguments."""
     found = {each: dialect for each in documents if each.form != "log" and (dialect := _dialect_of(each))}
-    dialect = next((each for each in (AXOLOTL, LLAMA_FACTORY, TRL, TRAINER) if each in found.values()), None)
+    dialect = next((each for each in DIALECTS if each in found.values()), None)
     names = dialect or TRAINER
     reading = Reading(engine, [_in_its_section(each) for each in documents], rename := _renamer(names))
+    reading.restate_negations(rename)
     reading.take(_exported_flags(rename))
     reading.take(names.flags, incidental=names.incidental)
     if model := reading.get("model_name_or_path", MODEL):
         reading.model, reading.sources[MODEL] = str(model), reading.source_of("model_name_or_path")
     reading.state("recompute_layers", reading.count("recompute_layers", "recompute_layers"), "recompute_layers")
+    if reading.is_on(CHECKPOINTING, "recompute"):
+        reading.state("recompute", "full", CHECKPOINTING)
     read_training.read(reading, names)
     _read_batch(reading, dialect)
     for key in ("seq_len", "micro_batch", "recompute", "precision") if dialect else ():
@@ -145,7 +160,8 @@ def _read(documents: Sequence[Document]) -> Reading:
 
 
 def finish(reading: Reading) -> None:
-    if reading.value("seq_len") and not reading.is_on("packing", "seq_len"):
+    """List what is left unread, once the sharding has been read."""
+    if reading.value("seq_len") and not any(reading.given(name) for name in ("packing", "neat_packing")):
         reading.unread.append("The length of the samples is not known, so each is taken to have the greatest length")
     reading.list_the_rest(_COSTLY)
 
@@ -154,32 +170,18 @@ def _read_fsdp(reading: Reading, dialect: Dialect | None) -> None:
     kind, options = reading.text("distributed_type", "zero"), reading.text("fsdp", "zero")
     has_section = dialect is AXOLOTL and any(name.startswith("fsdp_config.") for name in reading.settings)
     switches = [name for name in ("fsdp", "use_fsdp") if reading.is_on(name, "zero")]
+    switches += ["dist_config.name"] if reading.text("dist_config.name", "zero").startswith("fsdp") else []
     if not (kind == "fsdp" or switches or has_section):
         if kind or dialect:
             reading.state("zero", 0, "distributed_type", "fsdp")
         return
     reshards, strategy = "fsdp_config.reshard_after_forward", "fsdp_config.sharding_strategy"
-    # Older files of accelerate number the strategies.
-    numbered = {
-        "1": "full_shard",
-        "2": "shard_grad_op",
-        "3": "no_shard",
-        "4": "hybrid_shard",
-        "5": "hybrid_shard_zero2",
-    }
-    words = " ".join(
-        [options, *(numbered.get(text := reading.text(name, "zero"), text) for name in (strategy, reshards))]
-    )
+    texts = [reading.text(name, "zero") for name in (strategy, reshards)]
+    words = " ".join([options, *(_NUMBERED_STRATEGIES.get(text, text) for text in texts)])
     zero = 0 if "no_shard" in words else 2 if re.search("shard_grad_op|zero2|false", words) else 3
     sections = [name for name in reading.settings if name.startswith("fsdp_config.")]
-    reading.state(
-        "zero",
-        zero,
-        *(
-            [name for name in (strategy, reshards, *switches) if name in reading.settings]
-            or ["distributed_type", *sections[:1]]
-        ),
-    )
+    names = [name for name in (strategy, reshards, *switches) if name in reading.settings]
+    reading.state("zero", zero, *(names or ["distributed_type", *sections[:1]]))
     if "hybrid" in words:
         reading.later.append(lambda sizes: {"zero_group": sizes.devices_per_node} if sizes.devices_per_node else {})
     if reading.is_on("fsdp_config.offload_params", "offload") or "offload" in options:
@@ -194,6 +196,8 @@ def _read_fsdp(reading: Reading, dialect: Dialect | None) -> None:
 def _spell(reading: Reading, dialect: Dialect, plan: Decisions) -> Flags:
     job, zero = plan.job, plan.chunks[0].zero
     values = {key: value for key, value in job.switches if key in dialect.flags.rows}
+    if "fused_kernels" in values and "loss_kernel" not in values:  # one setting turns on Liger's layers and its loss
+        values["fused_kernels"] = uses_liger(job)
     flags = dialect.flags.spell(micro_batch=plan.micro_batch, recompute=recompute_of(plan)[0], **values)
     flags["gradient_accumulation_steps"] = plan.micro_batches
     if plugins := [*names_in(reading.given("plugins")), *flags.get("plugins", ())]:
@@ -218,7 +222,7 @@ def _spell(reading: Reading, dialect: Dialect, plan: Decisions) -> Flags:
     return flags
 
 
-def scan(text: str) -> Logged:
+def _scan(text: str) -> Logged:
     values = {
         name: found[-1].replace(",", "")
         for name, label in _PRINTED.items()
@@ -229,11 +233,16 @@ def scan(text: str) -> Logged:
         values = dict(re.findall(r"(?m)(\w{1,60})=([\w./-]+),$", arguments[1])) | values
     if half := re.search(r"compute dtype: torch\.(bfloat16|float16)", text):  # which LLaMA-Factory prints
         values["bf16" if half[1] == "bfloat16" else "fp16"] = True
+    if share := re.search(rf"trainable params: [^\n]{{0,80}}trainable%: ({NUMBER})", text):
+        values["trainable%"] = share[1]
     bars: dict[str, list[tuple[int, Step]]] = {}
     for match in _BAR.finditer(text):
-        # A bar with a title of words is that of a download or of the data, and not of the training.
-        has_title = re.search(r"[A-Za-z)]{3}: +[0-9]+$", text[max(0, match.start() - 12) : match.start()])
-        if not has_title and (rate := number(match["rate"])):
+        # A bar with a title is that of a download or of the data, unless the title says otherwise.
+        before = text[max(0, match.start() - 20) : match.start()]
+        has_title = re.search(r"[A-Za-z)]{3}: +[0-9]+$", before)
+        if (not has_title or re.search(r"(Train|Training|Steps): +[0-9]+$", before)) and (
+            rate := number(match["rate"])
+        ):
             step = Step(match.start(), rate if match["unit"] == "s/it" else 1 / rate)
             bars.setdefault(match["total"], []).append((int("0" + match["elapsed"].replace(":", "")), step))
     # Evaluation has bars too, which do not last as long.
@@ -241,8 +250,8 @@ def scan(text: str) -> Logged:
     steps = [step for _, step in training]
     for match in () if steps else re.finditer(rf"train_steps_per_second['\"]? *[:=] *'?({NUMBER})", text):
         steps += [Step(match.start(), 1 / number(match[1]))] if number(match[1]) else []
-    peaks = re.findall(rf"'memory/max_allocated \(GiB\)': '?({NUMBER})", text)  # which axolotl prints
+    peaks = re.findall(rf"(?i)'memory/max_(?:mem_)?allocated ?\(GiB\)': '?({NUMBER})", text)  # which axolotl prints
     return Logged(values, steps, max(map(number, peaks), default=None))
 
 
-READER = Reader(recognises, _read, scan, REFERENCES)
+READER = Reader(recognises, _read, _scan, _REFERENCES, script_document)

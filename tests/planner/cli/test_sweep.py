@@ -55,6 +55,21 @@ def test_the_page_draws_days_against_money(swept, tmp_path):
         assert all((y > v) == (size.cost < other.cost) for (_, v), other in zip(points, swept.sizes) if v != y)
 
 
+def test_the_cheapest_point_is_labelled_even_at_the_edge(swept, tmp_path):
+    fastest = min(size.days for size in swept.sizes)
+    planner.write_report(type(swept)(swept.sizes, fastest * 1.01), tmp_path / "sweep.html")
+    page = (tmp_path / "sweep.html").read_text()
+    assert ", the cheapest</text>" in page and "$30.00 on 2xH100, which is $60.00 a node" in page
+
+
+def test_the_json_has_the_number_formats_that_the_trainer_chose(swept, cli):
+    swept.plans[0].save("a.json")
+    job = cli("report a.json --json").json["job"]
+    assert (job["gradient_dtype"], job["moment_dtype"]) == ("fp32", "fp32")
+    job = cli("estimate TINY --cluster 2xH100 --engine deepspeed --json").json["job"]
+    assert (job["gradient_dtype"], job["moment_dtype"]) == ("bf16", None)
+
+
 def test_the_command_takes_instances_at_their_own_size(cli):
     line = "sweep TINY --cluster 2xp5.48xlarge --price 7 --cluster 1xA100 --price 1 --tokens 1B --deadline 3d --tp 1"
     figures = cli(f"{line} --pp 1 --cp 1 --engine megatron --json --report s.md").json
@@ -109,7 +124,7 @@ def test_python_gives_what_the_commands_give(cli, swept):
         planner.write_report(swept, "sweep.md", price=2)
 
 
-@pytest.mark.parametrize("command", ["plan", "estimate", "sweep"])
+@pytest.mark.parametrize("command", ["plan", "estimate", "sweep", "review"])
 def test_help_leads_with_six_options(cli, command):
     main = cli(f"{command} --help").out.partition("Main options:\n")[2].partition("\n\n")[0]
     assert len(re.findall(r"^  -", main, re.MULTILINE)) == 6 and "--cluster" in main

@@ -10,6 +10,7 @@ import pytest
 
 import planner
 from cluster_specs import load_cluster
+from planner.reviewing.edits import Editor, in_sentence
 from planner.reviewing.files import Files
 from planner.reviewing.review import graph_named
 from planner.reviewing.settling import Circumstances, read
@@ -43,25 +44,35 @@ def price(files, cluster, **keys):
 
 def follow(advice, text):
     """Edit a file as a person would, from the words alone."""
-    for verb, first, second in re.findall(
-        r"(add|remove|change|set) `(.*?)`(?: to `(.*?)`| under \[(?:\w+)\])?", advice
+    for verb, items, section in re.findall(
+        r"(add|remove|change|set) ((?:`.*?`(?:, | and | to )?)+)(?: under (\S+]))?", advice
     ):
-        key = re.split(" = |: ", first)[0]
-        if verb == "add":
-            text = text.rstrip() + f" {first}\n"
-        elif verb == "set" and key in text:
-            text = re.sub(rf"(?m)^{key}\b.*$", first, text)
-        elif verb == "set":
-            section = re.search(rf"`{re.escape(first)}` under (\[\w+\])", advice)
-            text = (
-                text.replace(section[1], f"{section[1]}\n{first}")
-                if section and section[1] in text
-                else f"{text}\n{section[1] if section else ''}\n{first}\n"
-            )
-        for flag in re.split(" (?=--)", first) if verb in ("remove", "change") else ():
-            assert flag in text
-            text = text.replace(flag, second)
+        for first, second in re.findall(r"`(.*?)`(?: to `(.*?)`)?", items):
+            text = with_setting(text, first, section) if verb == "set" else with_flags(text, verb, first, second)
     return text
+
+
+def with_flags(script, verb, first, second):
+    if verb == "add":
+        return f"{script.rstrip()} {first}\n" if first.startswith("--") else f"{first}\n{script}"
+    for flag in re.split(" (?=--)", first):
+        assert flag in script
+        script = script.replace(flag, second)
+    return script
+
+
+def with_setting(text, setting, section):
+    key = re.escape(re.split(" = |: ", setting)[0])
+    if setting.startswith("config."):
+        return text.replace("    return config", f"    {setting}\n    return config")
+    if "SFTConfig(" in text:
+        return re.sub(rf"\b{key} ?= ?\w+,", "", text).replace("SFTConfig(", f"SFTConfig({setting},")
+    text = re.sub(rf"(?m)^{key}\b.*\n", "", text)
+    return (
+        text.replace(section, f"{section}\n{setting}")
+        if section and section in text
+        else f"{text}\n{section}\n{setting}\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,20 +81,57 @@ def follow(advice, text):
         ("pretrain.sh", "2x8xH100"),
         pytest.param("titan.toml", "8xA100", marks=pytest.mark.slow),
         ("axolotl.yml", "1xA100"),
+        pytest.param("finetune.py.txt", "1xA100", marks=pytest.mark.slow),
     ],
 )
 def test_following_each_edit_gives_the_step_that_was_promised(name, cluster):
     text = Path(name).read_text().replace("$TP ", "4 ")
-    Path(name).write_text(text)
+    Path(name := name.removesuffix(".txt")).write_text(text)
     result = planner.review(name, cluster=cluster)
     assert len(result.changes) >= 2
-    promises = [(change.edit, change.plan) for change in result.changes]
-    for advice, promised in promises + ([(result.best_edit, result.best)] if result.best_edit else []):
+    promises = [(change.edit, change.plan) for change in (*result.changes, result.towards_best)]
+    for advice, promised in promises:
         Path(name).write_text(follow(advice, text))
         assert price([name], cluster).estimate.step_time_s == pytest.approx(promised.estimate.step_time_s, rel=1e-3)
     assert all(
         plan.estimate.safe and plan.estimate.step_time_s < result.plan.estimate.step_time_s for _, plan in promises
     )
+
+
+def edits_for(name, cluster, **keys):
+    documents = Files([name], {}).documents
+    plan = price([name], cluster)
+    return in_sentence(Editor(read(documents), plan).edits_for(price([name], cluster, **keys)), names_files=False)
+
+
+def test_an_edit_brings_what_the_trainer_requires_with_it():
+    """Megatron-LM asserts the number of connections, and torchtitan refuses async TP without the compiler."""
+    script = Path("pretrain.sh").read_text().replace("${TP:-4}", "1")
+    Path("a.sh").write_text(script)
+    assert "add `export CUDA_DEVICE_MAX_CONNECTIONS=1`" in edits_for("a.sh", "2x8xH100", tp=2)
+    Path("a.sh").write_text(f"export CUDA_DEVICE_MAX_CONNECTIONS=1\n{script}")
+    assert "CONNECTIONS" not in edits_for("a.sh", "2x8xH100", tp=2)
+    assert "remove `export CUDA_DEVICE_MAX_CONNECTIONS=1`" in edits_for("a.sh", "2x8xH100", zero=3)
+    assert "`enable = true` under [compile]" in edits_for("titan.toml", "8xH100", tp_overlap=True)
+
+
+def test_an_old_megatron_is_advised_no_flag_that_it_may_lack():
+    Path("a.sh").write_text(Path("pretrain.sh").read_text().replace("--bf16", "--bf16 --data-impl mmap"))
+    assert edits_for("a.sh", "2x8xH100", tp_overlap=True, micro_batch=4) == (
+        "change `--micro-batch-size 2` to `--micro-batch-size 4`"
+    )
+
+
+def test_a_recipe_is_advised_assignments_that_give_what_was_promised(no_search):
+    text = Path("recipe.py.txt").read_text().replace("def base():", 'def base():\n    build_model_config("0.6B")')
+    text = "from torchtitan.models.qwen3 import build_model_config\n" + text.replace(
+        "wide()", "wide() -> Trainer.Config"
+    )
+    Path("a.py").write_text(text)
+    Path("a.sh").write_text("torchrun --nproc-per-node 8 -m torchtitan.train --config wide")
+    change = planner.review(["a.py", "a.sh"], cluster="8xH100").changes[0]
+    Path("a.py").write_text(follow(change.edit, text))
+    assert "`config." in change.edit and price(["a.py", "a.sh"], "8xH100").estimate == change.plan.estimate
 
 
 def test_the_command_saves_a_job_that_estimate_prices_alike(cli):

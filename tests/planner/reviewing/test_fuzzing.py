@@ -18,7 +18,7 @@ from planner.reviewing.account import account_of
 from planner.reviewing.files import Files
 from planner.reviewing.health import measured_in
 from planner.reviewing.review import Review, graph_named
-from planner.reviewing.settling import Circumstances, questions, read
+from planner.reviewing.settling import Circumstances, open_keys, read
 from planner.trainers.reading.commands import commands_of
 from planner.trainers.reading.documents import Unknown
 from planner.trainers.reading.reading import Reading
@@ -98,7 +98,7 @@ def fuzz(samples, rounds, folder):
             str(result)
             result.save(folder / "job.yaml")
             reading = read(Files(files, {}).documents)
-            if reading.engine and not questions(reading, {}, cluster.devices):
+            if reading.engine and not open_keys(reading, {}, cluster.devices):
                 with suppress(InputError):
                     is_own = not isinstance(reading.model, str | None) and reading.model.layers < 100 and seed % 4 == 0
                     Circumstances(graph_named(reading.model) if is_own else graph, cluster, {}).settle(reading)
@@ -156,7 +156,7 @@ def test_every_setting_that_is_read_may_have_any_value(samples, monkeypatch):
                 tried, reading = tried + 1, read(opened.documents)
                 result = Review(account_of(reading, opened, {}), measured_in(reading, None))
                 json.dumps(result.to_dict(), allow_nan=False)
-                if reading.engine and not questions(reading, {}, cluster.devices) and rng.random() < 0.2:
+                if reading.engine and not open_keys(reading, {}, cluster.devices) and rng.random() < 0.2:
                     Circumstances(graph, cluster, {}).settle(reading)
         asked.clear()
     assert tried > 5000

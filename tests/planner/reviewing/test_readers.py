@@ -8,6 +8,8 @@ import pytest
 
 import planner
 from cluster_specs import InputError
+from planner.reviewing.files import Files
+from planner.reviewing.settling import read
 from planner.trainers.flag_table import FlagTable
 from planner.trainers.megatron import reader as megatron
 
@@ -61,6 +63,10 @@ def test_a_slurm_script_of_megatron(review):
         ("--cuda-graph-impl transformer_engine --cuda-graph-scope attn", {"cuda_graphs": "partial"}),
         ("--use-megatron-fsdp --tp-comm-overlap", {"zero": 3, "tp_overlap": True, "dp_overlap": False}),
         ("--transformer-impl local", {"flash_attention": False}),
+        ("", {"tp": 1, "pp": 1, "cp": 1, "ep": 1}),
+        ("--activations-checkpoint-method uniform", {"recompute": "full", "flash_attention": None}),
+        ("--deepspeed --use-flash-attn-v2 --ds-sequence-parallel-size 4", {"cp": 4, "flash_attention": True}),
+        ("--language-model-type mistral --decoder-seq-length 64", {"seq_len": 64}),
     ],
 )
 def test_megatrons_flags(review, flags, keys):
@@ -77,6 +83,36 @@ def test_megatrons_flags(review, flags, keys):
 )
 def test_megatrons_uneven_stages(review, flags, split):
     holds(review(a_sh=f"{MEGATRON} --pipeline-model-parallel-size 4 {flags}"), layer_split=split)
+
+
+@pytest.mark.parametrize(
+    ("start", "devices"),
+    [
+        ("#SBATCH -N 4 --ntasks-per-node=8 # or -N 2\n#SBATCH --gpus-per-task=1\nsrun python", 32),
+        ("#SBATCH --gpus=h100:16\nsrun python", 16),
+        ("srun -N1 -n1 hostname\nsrun -N2 --gres=gpu:4 python", 8),
+        ("#SBATCH --nodes=2\nsrun python", None),
+    ],
+)
+def test_slurm_tells_the_gpus(review, start, devices):
+    holds(review(a_sh=f"{start} pretrain_gpt.py --micro-batch-size 1"), devices=devices)
+
+
+def test_the_options_of_sbatch_override_the_header(review):
+    holds(review(a_sh="sbatch --nodes 4 pretrain.sh"), devices=32, tp=4)
+
+
+def test_flags_that_are_not_seen_are_not_taken_to_be_off(review):
+    assert review(a_sh="python pretrain_gpt.py $MEGATRON_PARAMS").read == {"engine": "megatron"}
+
+
+def test_megatron_deepspeed_has_its_json_and_its_own_flags(review):
+    shape = "--hidden-size 64 --num-attention-heads 8 --num-key-value-heads 2 --vocab-size 99"
+    Path("a.sh").write_text(f"{MEGATRON} {shape} --deepspeed --deepspeed_config zero.json --zero-stage 1")
+    result = review("a.sh")
+    holds(result, engine="megatron", zero=3, offload=("optimizer",))
+    assert result.account.assumed["flash_attention"] is False and "Megatron-DeepSpeed" in result.unread[0]
+    assert read(Files(["a.sh"], {}).documents).model.kv_heads == 2
 
 
 def test_a_new_row_of_the_table_is_read(review, monkeypatch):
@@ -100,9 +136,9 @@ def test_a_value_that_cannot_be_known_is_asked_for(review):
     result = planner.review("a.sh", cluster="2x8xH100")
     assert "tp" not in result.read and result.plan is None
     assert result.missing == [
-        "Give --tp, or the script's variable with --set NAME=VALUE: "
-        "--tensor-model-parallel-size $1 is not known without running the script."
+        "Give the script's $1, as in --set 1=VALUE, or add a file with the line that starts the script. Or give --tp."
     ]
+    assert result.unread == ["tp: --tensor-model-parallel-size depends on $1"]
     holds(planner.review("a.sh", variables={1: 2}), tp=2)
 
 
@@ -153,6 +189,61 @@ def test_a_recipe_of_torchtitan(review):
     line = "torchrun --nproc-per-node 8 -m torchtitan.train --module a --config wide"
     holds(review(a_py=recipe, a_sh=line), seq_len=4096, micro_batch=2, recompute="none", tp=4, global_batch=4)
     assert not Path("ran").exists()
+
+
+RECIPE = """from torchtitan.models.llama3 import {builder}
+def job() -> Trainer.Config:
+    parallelism = {parallelism}
+    model = {builder}("70B")
+    return Trainer.Config(parallelism=parallelism, {more})
+"""
+
+
+@pytest.mark.parametrize(
+    ("builder", "more", "keys"),
+    [
+        (
+            "build_model_config",
+            "model=model, activation_remat=FullActivationRematConfig()",
+            {"recompute": "full", "compile": True},
+        ),
+        (
+            "model_registry",
+            "model_spec=model, activation_checkpoint=FullAC.Config(), loss=ChunkedLossWrapper.Config()",
+            {"recompute": "full", "loss_kernel": "chunked"},
+        ),
+        (
+            "model_registry",
+            "model_spec=model, training=TrainingConfig(local_batch_size=2, seq_len=64), "
+            "activation_checkpoint=ActivationCheckpointConfig(mode='none'), compile=CompileConfig(enable=True), "
+            "model_converters=Container.Config(converters=[Float8LinearConverter.Config()])",
+            {"recompute": "none", "precision": "fp8", "micro_batch": 2, "seq_len": 64, "compile": True},
+        ),
+    ],
+)
+def test_the_recipes_of_each_release(review, builder, more, keys):
+    result = review(a_py=RECIPE.format(builder=builder, parallelism="Config(tensor_parallel_degree=8)", more=more))
+    holds(result, tp=8, **keys)
+    assert result.account.model == "llama-3.1-70b" and not result.unread
+
+
+def test_what_a_recipe_takes_from_elsewhere_is_not_guessed(review):
+    result = review(a_py=RECIPE.format(builder="build_model_config", parallelism="choose()", more=""))
+    assert "tp: parallelism.tensor_parallel_degree depends on choose()" in result.unread
+    text = "from torchtitan import x\ndef job() -> Trainer.Config:\n  c = x()\n  c.training.max_context_length = 8\n"
+    result = review(a_py=text)
+    assert (result.read, result.account.assumed) == ({"engine": "torchtitan", "seq_len": 8}, {})
+    assert result.unread == ["a.py: job starts from a recipe in another file, which is not read"]
+
+
+def test_the_log_of_a_torchtitan_that_counts_tokens(review):
+    log = """Building device mesh with parallelism: pp=1, dp_replicate=1, dp_shard=4, cp=1, tp=2, ep=1
+    Model llama3 8B size: 8,030,261,248 total parameters
+    Applied FullActivationRematConfig to 32 transformer blocks.
+    Trainer is initialized with 128 tokens per DP rank, 1024 tokens per train step, maximum context length 64,"""
+    result = review(a_log=log)
+    holds(result, devices=8, tp=2, seq_len=64, micro_batch=2, global_batch=16, recompute="full", compile=None)
+    assert result.account.model == "llama-3.1-8b"
 
 
 def test_the_log_of_torchtitan(review):
@@ -215,10 +306,55 @@ def test_a_json_that_the_script_writes(review):
             {"offload": ("optimizer", "parameters")},
         ),
         ({"a_txt": TRAINER}, {"micro_batch": 2}),
+        ({"a_sh": "trl sft --no_gradient_checkpointing"}, {"recompute": "none"}),
+        ({"a_yaml": TRAINER + "train_type: full\nlora_rank: 8"}, {"lora_rank": None}),
+        ({"a_yaml": TRAINER + "lora_enable: true\nlora_r: 4\nbits: 4"}, {"lora_rank": 4, "quantization": "nf4"}),
+        (
+            {"a_yaml": "model: m\npeft_config: {name: lora, r: 4}\ndist_config: {name: fsdp2}\nmicro_batch_size: 3"},
+            {"lora_rank": 4, "zero": 3, "micro_batch": 3},
+        ),
     ],
 )
 def test_the_stacks_on_the_trainer(review, texts, keys):
     holds(review(**texts), engine="transformers", **keys)
+
+
+@pytest.mark.parametrize(
+    ("more", "key", "value"),
+    [
+        ("lora_target_modules: 'layers.[\\d]+.(mlp|self_attn).(up|q|v)_proj'", "lora_targets", ("up", "q", "v")),
+        ("model_name_or_path: someone/Llama-2-7B-GPTQ", "quantization", "int4"),
+        ("beta: 0.1", "objective", "dpo"),
+        ("beta: 0.1\nnum_generations: 8", "objective", None),
+    ],
+)
+def test_what_the_settings_only_suggest_is_listed_as_assumed(review, more, key, value):
+    result = review(a_yaml=f"{TRAINER}use_peft: true\nlora_r: 4\n{more}")
+    assert result.account.assumed.get(key) == value and key not in result.read
+
+
+def test_a_training_script_in_python(review):
+    script = (JOBS / "finetune.py.txt").read_text() + "\nopen('ran', 'w')\n"
+    result = review(a_py=script)
+    holds(result, engine="transformers", seq_len=1024, micro_batch=1, precision="bf16", recompute="full")
+    holds(result, lora_rank=16, lora_targets=("q_proj", "v_proj"), quantization="nf4")
+    assert result.account.model == "Qwen/Qwen2.5-0.5B" and not Path("ran").exists()
+    holds(review(a_py=script.replace("bf16=True", "deepspeed='zero.json'")), engine="deepspeed", zero=3)
+
+
+def test_what_a_script_in_python_leaves_open_is_asked_for_unless_a_flag_gives_it(review):
+    script = (JOBS / "finetune.py.txt").read_text().replace("max_length=LENGTH", "max_length=args.max_length")
+    script = script.replace("    adapters = ", "    if args.lora:\n        adapters = ")
+    assert {text.partition(":")[0] for text in review(a_py=script).unread} >= {"seq_len", "lora_rank"}
+    holds(review(a_py=script, a_sh="python a.py --max_length 7 --use_peft --lora_r 2"), seq_len=7, lora_rank=2)
+
+
+def test_a_log_that_shows_adapters_is_not_priced_as_full_training(review):
+    log = "trainable params: 20 || all params: 8,000 || trainable%: 0.25\nInstantaneous batch size per device = 1\n"
+    log += "Train:  50%|##  | 5/10 [00:10<00:10,  2.00s/it]\n{'loss': 1, 'memory/max_mem_allocated(gib)': 3.5}"
+    result = review(a_log=log)
+    assert "Give --lora-rank: the log says that only 0.25% of the parameters are trained." in result.missing
+    assert (result.measured.step_time_s, result.measured.memory_gib) == (2, 3.5)
 
 
 def test_axolotl_under_accelerate(review):
@@ -255,6 +391,20 @@ def test_the_log_of_deepspeed(review):
     result = review(a_log="\n".join([*lines, *(lead.format(2 * n) + timer.format(n) for n in (10, 20))]))
     holds(result, engine="deepspeed", zero=2, devices=8, global_batch=32, micro_batch=4, precision="bf16")
     assert (result.measured.step_time_s, result.measured.memory_gib) == (2, 20.5)
+
+
+def test_deepspeeds_older_timer_and_a_lone_line_of_it(review):
+    line = (
+        "[2022-01-01 10:00:{0},000] [INFO] [timer.py:198:stop] 0/{0}, RunningAvgSamplesPerSec=9, CurrSamplesPerSec=8\n"
+    )
+    assert review(a_log=line.format(10) + line.format(20)).measured.step_time_s == 1
+    config = '{"train_batch_size": 32, "zero_optimization": {"stage": 2}}'
+    assert review(a_log=line.format(10), a_json=config).measured.step_time_s == 4
+
+
+def test_a_process_that_the_host_killed(review):
+    result = review(a_log="slurmstepd: error: Detected 1 oom-kill event(s) in StepId=1.0")
+    assert "the memory of the host" in result.findings[0] and "the memory of the host" in str(result)
 
 
 def test_a_huge_log_is_read_at_its_ends_in_little_memory(review):

@@ -11,7 +11,7 @@ from planner.plans.exporting import export_options
 from planner.program.switches import SWITCHES, Kind
 from planner.reviewing.files import Files
 from planner.reviewing.review import graph_named
-from planner.reviewing.settling import Circumstances, questions, read
+from planner.reviewing.settling import Circumstances, open_keys, read
 from planner.trainers import EXPORTS, engine_named, exporter_named
 from tests.planner.trainers.trainer_plans import model
 
@@ -79,7 +79,7 @@ def read_back(plan, path):
     given = {key: value for key, value in plan.job.switches if key in in_code or value == "int4"}
     if engine == "deepspeed":
         given |= {"seq_len": plan.job.seq_len} | ({"recompute": plan.layout.recompute} if plan.layout.pp == 1 else {})
-    assert reading.engine == engine and not questions(reading, given, CLUSTER.devices)
+    assert reading.engine == engine and not open_keys(reading, given, CLUSTER.devices)
     graph = graph_named(reading.model) if engine in ("megatron", "torchtitan") else model(plan.graph.name)
     return Circumstances(graph, CLUSTER, given).settle(reading)
 

@@ -18,6 +18,9 @@ SCRIPTS = {
     "strings of flags": 'A=" \\\n --x 1 \\\n --y 2"\nA+=" --z"\nA="${A}\n --w ${B:-3}"\ntrain $A',
     "arithmetic": "n=2; g=8; w=$(($n*g)); h=$((w / (n + 1) - 2**2)); let k=n*3; ((n++)); ((g+=2)); m=`expr $g \\* 2`\n"
     "train $w $h $k $n $g $m $[n+1] $((n % 2)) $((g > n))",
+    "logic": "n=2; train $(( (n > 1) ? 4 : 5 )) $((n < 1 ? 4 : n * 3)) $((n && 7)) $((0 || n < 1)) $((!n)) $((1 << n))",
+    "flags of a branch not taken": 'if false; then\n  A="--x 1"\nfi\nB=" --y ${B}"; train $A $B --z',
+    "options of a shell": 'bash -e -u -c "train --a 1"',
     "fallbacks": 'a=; b=${b:=4}; train "${a:-x}" "${a-x}" ${b} ${b:+--on} ${c:+--off} ${1:-"d e"} "${u:-${v:-deep}}"',
     "trimming": "f=runs/llama.tar.gz; train ${f%.*} ${f%%.*} ${f#*/} ${f##*.} ${f/a/A} ${f//a/A} ${f^^} ${#f}",
     "if": 'P=fp8; N=4\nif [ $P = bf16 ]; then x=1; elif [[ "$P" == fp* && ! -z $N ]]; then x=2; else x=3; fi\n'
@@ -61,7 +64,7 @@ def test_nothing_is_run(tmp_path, monkeypatch):
     command = last_command(
         "touch a; N=$(touch b); eval 'touch c'; echo x > d\ncat > e <<E\nx\nE\ntrain --n $N --m $((N * 2))"
     )
-    assert command.values == {"n": Unknown("$(touch b)"), "m": Unknown("$(touch b)")}
+    assert command.values == {"n": Unknown("$N"), "m": Unknown("$N")}
     assert not list(tmp_path.iterdir())
 
 
@@ -70,7 +73,22 @@ def test_what_a_branch_sets_is_not_known_if_its_condition_is_not():
     text += "if ! ls x; then K=6; exit 1; fi\ntrain $A --t $T --k $K"
     values = last_command(text).values
     assert (values["a"], values["k"]) == (1, 5)
-    assert values["fp8"].cause == values["t"].cause == "<decided by line 2>"
+    assert values["fp8"].cause == values["t"].cause == "the test on line 2"
+
+
+def test_what_is_not_known_is_named_by_the_variable_that_would_settle_it():
+    text = 'P=$2; G=$(nvidia-smi -L | wc -l); D=<your data>\nif [ $P = fp8 ]; then A="--fp8 on"; fi\n'
+    text += "train $A --gpus $G --data $D --out <some folder> --last 1"
+    causes = {name: getattr(value, "cause", value) for name, value in last_command(text).values.items()}
+    assert causes == {"fp8": "$2", "gpus": "$G", "data": "$D", "out": "<some folder>", "last": 1}
+    values = last_command(text, P="fp8", G="4").values
+    assert (values["fp8"], values["gpus"]) == ("on", 4)
+
+
+@pytest.mark.parametrize("prompt", ["$ ", "me@node-1:~/lm$ ", "(env) root@a1b2:/work# ", "[me@node lm]$ "])
+def test_a_prompt_is_dropped(prompt):
+    command = last_command(f"{prompt}train --a 1")
+    assert (command.words, command.values, command.doubts) == (("train",), {"a": 1}, ())
 
 
 def test_a_setting_names_the_fallbacks_that_it_rests_on():

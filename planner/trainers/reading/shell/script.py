@@ -11,14 +11,16 @@ from tree_sitter import Language, Node, Parser
 
 from cluster_specs.inputs.errors import InputError
 from planner.trainers.reading.shell.conditions import Truth, all_hold, any_holds, holds, negated, tested
+from planner.trainers.reading.shell.slurm import command_variables, header_variables
 from planner.trainers.reading.shell.unknowns import Value, cause_in, either, known_part, unknown
 from planner.trainers.reading.shell.words import Words, matches, source_of
 
 MOST_STEPS = 20_000
 _MOST_TURNS, _DEEPEST = 64, 12
-_WORDS_A_STEP = 25  # or variables, which a command and a branch copy
+_WORDS_A_STEP = 25  # copying this many words or variables counts as one step
 _SHELLS = ("bash", "sh", "zsh")
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z_]\w*)\s*([-+*/]?)=(?!=)(.*)", re.DOTALL)
+_FLAGS_ASSIGNED = re.compile(r"(?m)^[ \t]*(?:export )?([A-Za-z_]\w*)\+?=[\"'(][\s\\]{0,80}--")
 _SILENT = ("printf", "mkdir", "cd", "cp", "rm", "mv", "ln", "tee", "module", "conda", "pip", "sleep", "trap")
 
 
@@ -34,13 +36,17 @@ def _parsed(source: str) -> Node:
 
 
 class Script:
-    """`text_of` gives another script's text by its name, or None. `written` has the here-documents put into files."""
+    """A script as it is being followed. It collects `commands`, and the here-documents that are `written` to files.
+
+    `variables` are those that it is started with. `text_of` gives another script's text by its name, or None.
+    """
 
     def __init__(self, variables: Mapping[str, Value], text_of: Callable[[str], str | None]) -> None:
         self.words, self.text_of = Words(dict(variables), self._output_of), text_of
         self.commands: list[Command] = []
         self.written: dict[str, str] = {}
         self.doubts: list[str] = []
+        self._given = {name: value for name, value in variables.items() if not cause_in("".join(value))}
         self._functions: dict[str, Node] = {}
         self.steps = self._depth = 0
         self._has_left = False  # by exit, return, break or continue
@@ -49,6 +55,9 @@ class Script:
         root = _parsed(source)
         if root.has_error:
             self.doubts.append(f"line {_first_error(root)} could not be parsed as bash, and was passed over")
+        for name, count in header_variables(source).items():
+            self.words.variables.setdefault(name, [count])
+        self.words.lists_of_flags.update(_FLAGS_ASSIGNED.findall(source))
         self._nested(lambda: self._block(root.named_children), arguments)
 
     def _nested(self, action: Callable[[], object], arguments: Value | None = None) -> None:
@@ -118,7 +127,16 @@ class Script:
         elif "[" in name:
             self.words.assign(name.partition("[")[0], [unknown(source_of(node))])
         else:
-            self.words.assign(name, ["".join(before[:1]) + self.words.text(given), *before[1:]])
+            self.words.assign(name, ["".join(before[:1]) + self._assigned_text(name, given), *before[1:]])
+
+    def _assigned_text(self, name: str, node: Node | None) -> str:
+        """The user may give the value of a variable that holds a command's output, so it is asked for by that name."""
+        text = self.words.text(node)
+        if not (cause := cause_in(text)) or known_part(text):
+            return text
+        if name in self._given:
+            return " ".join(self._given[name])
+        return unknown(f"${name}") if cause.startswith(("$(", "<")) else text
 
     def _calculate(self, expression: str) -> Truth:
         expression = re.sub(r"^\s*(\w+)\s*([-+])\2\s*$", r"\1 \2= 1", expression)
@@ -128,21 +146,31 @@ class Script:
             return True
         return holds([self.words.number(expression), "-ne", "0"], self.words)
 
-    def _branch(self, truth: Truth, cause: Node, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+    def _branch(self, truth: Truth, test: Node, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         """If it is not known which way the script goes, follow both. A branch that exits is not the one that trains."""
         self._count(len(self.words.variables) // 4)
         before, outcomes = self.words.variables, []
+        cause = self._cause_of(test) if truth is None else ""
         for action in {True: [then], False: [otherwise], None: [then, otherwise]}[truth]:
             self.words.variables, self._has_left = dict(before), False
             action()
             outcomes.append((self._has_left, self.words.variables))
         staying = [variables for has_left, variables in outcomes if not has_left] or [outcomes[0][1]]
-        first, last, reason = staying[0], staying[-1], f"<decided by line {cause.start_point.row + 1}>"
+        first, last = staying[0], staying[-1]
         self.words.variables = {
-            name: value if first.get(name) == last.get(name) else either(first.get(name), last.get(name), reason)
+            name: value if first.get(name) == last.get(name) else either(first.get(name), last.get(name), cause)
             for name, value in (first | last).items()
         }
         self._has_left = False  # most exits are checks of arguments, which a real run passes
+
+    def _cause_of(self, test: Node) -> str:
+        """Say why the outcome of a test is not known: by the variable that it compares, or else by its line."""
+        first_line = source_of(test).partition("\n")[0][:200]
+        if not re.search(r"[\s!]-[defrswxL]\s", first_line):  # no variable tells whether a file is there
+            for name in re.findall(r"\$\{?(\w+)", first_line):
+                if cause := cause_in("".join(self.words.lookup(name) or ())):
+                    return cause
+        return f"the test on line {test.start_point.row + 1}"
 
     def _list(self, node: Node) -> Truth:
         first, *_, last = node.named_children
@@ -234,8 +262,10 @@ class Script:
         if name == "test":
             return holds(arguments, self.words)
         self._count(len(words) + len(self.words.variables))
+        if name == "sbatch":
+            self.words.variables.update({key: [count] for key, count in command_variables(words).items()})
         if not self._follows_other_script(words):
-            variables = {key: " ".join(value) for key, value in self.words.variables.items()}
+            variables = {key: " ".join(value) for key, value in self.words.variables.items()} | command_variables(words)
             self.commands.append(Command(words, variables, node.start_point.row + 1))
         return None
 
@@ -266,8 +296,8 @@ class Script:
     def _follows_other_script(self, words: list[str]) -> bool:
         """Follow `bash -c TEXT`, `source FILE` and `bash FILE`, also behind a launcher such as `srun`."""
         for at, word in enumerate(words[:-1]):
-            if os.path.basename(word) in _SHELLS and re.fullmatch("-[a-z]*c", words[at + 1]) and words[at + 2 :]:
-                self.follow(words[at + 2], words[at + 4 :])
+            if re.fullmatch("-[a-z]*c", word) and os.path.basename(_program_before(words, at)) in _SHELLS:
+                self.follow(words[at + 1], words[at + 3 :])
                 return True
         for at, word in enumerate(words):
             is_sourced = at == 1 and words[0] in ("source", ".")
@@ -290,7 +320,12 @@ class Script:
                 return " ".join(terms)
             case [["seq", first, last]] if re.fullmatch("[0-9]{1,4} [0-9]{1,4}", f"{first} {last}"):
                 return " ".join(map(str, range(int(first), int(last) + 1)))
-        return unknown(source_of(node))
+        return unknown(f"$({source_of(inner)})" if inner is not node else source_of(node))
+
+
+def _program_before(words: Sequence[str], at: int) -> str:
+    """Find the last word before this place that is no option."""
+    return next((word for word in reversed(words[max(0, at - 5) : at]) if not word.startswith("-")), "")
 
 
 def _first_error(node: Node) -> int:

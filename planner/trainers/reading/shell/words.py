@@ -31,12 +31,14 @@ class Words:
     """`variables` also holds the script's arguments, as `@`. `output_of` gives what a `$(...)` prints.
 
     `taken_as_unset` collects the variables whose fallback was used, or that a test found empty, since the
-    environment might have set them.
+    environment might have set them. `lists_of_flags` names the variables in which the script collects flags. One of
+    those that no branch has set is empty.
     """
 
     variables: dict[str, Value]
     output_of: Callable[[Node], str]
     taken_as_unset: dict[str, None] = field(default_factory=dict)
+    lists_of_flags: set[str] = field(default_factory=set)
 
     def lookup(self, name: str) -> Value | None:
         arguments = self.variables.get("@", [])
@@ -133,23 +135,39 @@ class Words:
         if node.type == "command_substitution" and not source.startswith("$(("):
             return [self.output_of(node)]
         if node.type in ("arithmetic_expansion", "command_substitution"):
-            return [self.arithmetic(node)]
+            return [self.number(self.expression(node))]
         if node.type == "simple_expansion":
             value = self.lookup(source[1:])
-            return [unknown(source)] if value is None else value if source == "$@" else [" ".join(value[:1])]
+            return self._unset(source[1:]) if value is None else value if source == "$@" else [" ".join(value[:1])]
         return self._braced(node, source)
 
-    def arithmetic(self, node: Node) -> str:
-        """Work out `$((...))`, `$[...]` or `((...))`."""
-        return self.number(self.expression(node))
+    def _unset(self, name: str) -> Value:
+        return [] if name in self.lists_of_flags else [unknown(f"${name}")]
 
     def expression(self, node: Node) -> str:
-        def spelt(inner: Node) -> str:
-            if inner.type in _EXPANSIONS and inner is not node:
-                return " ".join(self._expanded(inner))
-            return " ".join(map(spelt, inner.children)) if inner.children else source_of(inner)
+        """Give the inside of `$((...))`, `$[...]` or `((...))` as text for `number`."""
+        return " ".join(map(self._term, node.children[1:-1]))
 
-        return " ".join(map(spelt, node.children[1:-1]))
+    def _term(self, node: Node) -> str:
+        """Expand a part of an expression. The logical operators are worked out here, since Python's differ."""
+        if node.type in _EXPANSIONS:
+            return " ".join(self._expanded(node))
+        if not node.children:
+            return source_of(node)
+        terms = [self._term(child) for child in node.children]
+        match terms:
+            case [test, "?", then, ":", otherwise]:
+                pass
+            case [test, "&&", other]:
+                then, otherwise = f"({other}) != 0", "0"
+            case [test, "||", other]:
+                then, otherwise = "1", f"({other}) != 0"
+            case ["!", test]:
+                then, otherwise = "0", "1"
+            case _:
+                return " ".join(terms)
+        truth = self.number(test)
+        return truth if cause_in(truth) else f"({otherwise if truth == '0' else then})"
 
     def _braced(self, node: Node, source: str) -> Value:
         parts = node.children[1:-1]
@@ -167,7 +185,7 @@ class Words:
         if operator.lstrip(":") in ("-", "=", "+"):
             return self._with_fallback(name, value, operator, rest[1:])
         if value is None:
-            return [] if index in ("@", "*") else [unknown(f"${name}")]
+            return [] if index in ("@", "*") else self._unset(name)
         if operator.lstrip(":") in ("", "?") and operator != ":":
             return [" ".join(value)] if index == "*" else value
         return [_edited(text, operator, [self.text(part) for part in rest[1:]]) or unknown(source) for text in value]
