@@ -180,8 +180,9 @@ def _files_in(path: str) -> Iterator[str]:
 
 def _settings(path: str, text: str, form: Form) -> Document:
     if form == "python":
-        scripts = (reader.read_python(path, unfenced(text)) for reader in readers().values())
-        return next(filter(None, scripts), None) or Document.of(path, form, {}, text=unfenced(text))
+        source = unfenced(text).replace(_NO_BREAK, " ")
+        scripts = (reader.read_python(path, source) for reader in readers().values())
+        return next(filter(None, scripts), None) or Document.of(path, form, {}, text=source)
     if form != "toml":
         return Document.of(path, form, (parse_json if form == "json" else parse_yaml)(text, path))
     try:

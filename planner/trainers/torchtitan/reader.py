@@ -146,9 +146,9 @@ def _recipe_named(commands: Sequence[Document]) -> str | None:
 
 def _restate_spellings(reading: Reading) -> None:
     reading.restate_negations(_rename)
-    if isinstance(mode := reading.given(_MODE), str) and mode[:1].isupper():  # a log prints the name of a class
-        reading.restate(_MODE, "full" if mode.startswith("Full") else "selective", _MODE)
-    elif mode is None:  # the word `none`
+    if kind := re.fullmatch(r"(Full|Selective|Default)(AC|Activation\w+)", str(reading.given(_MODE))):
+        reading.restate(_MODE, "full" if kind[1] == "Full" else "selective", _MODE)  # a log prints the class's name
+    elif reading.given(_MODE) is None:  # the word `none`
         reading.restate(_MODE, False, _MODE)
     converters = names_in(reading.get(_CONVERTERS, "precision"))
     if {"float8", "quantize.linear.float8"} & {*converters}:

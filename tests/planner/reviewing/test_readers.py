@@ -155,6 +155,7 @@ def test_a_log_fills_in_a_script_and_is_noticed_if_it_is_of_another_job(review):
 @pytest.mark.parametrize(
     ("toml", "keys"),
     [
+        ("[activation_checkpoint]\nmode = 'FULL'", {"recompute": "full"}),
         ("[activation_checkpoint]\nmode = 'none'", {"recompute": "none", "micro_batch": 8}),
         (
             "tensor_parallel_degree = 2\ncompile = true\n[float8]\nenable_float8_linear = true",
@@ -355,6 +356,13 @@ def test_a_log_that_shows_adapters_is_not_priced_as_full_training(review):
     result = review(a_log=log)
     assert "Give --lora-rank: the log says that only 0.25% of the parameters are trained." in result.missing
     assert (result.measured.step_time_s, result.measured.memory_gib) == (2, 3.5)
+
+
+def test_a_backend_of_accelerate_that_is_not_modelled_is_listed(review):
+    assert review(a_yaml="distributed_type: XLA").unread == [
+        "distributed_type: XLA is not modelled: it is priced as DDP"
+    ]
+    holds(review(a_yaml="distributed_type: 'NO'"), zero=0)
 
 
 def test_axolotl_under_accelerate(review):
