@@ -198,7 +198,7 @@ def block_held(shape_env: ShapeEnv, block: BlockProgram, engine: Engine | None) 
     if engine.copies_gradients:
         held = held._replace(buckets=bucket_nbytes(block, shape_env))
     # Under ZeRO-3, the next layer's weights arrive early, and those outside the layers stay gathered throughout.
-    if block.repeated:
+    if block.is_layer:
         return held._replace(prefetched=gathered_nbytes(block, shape_env))
     return held._replace(parameters=held.parameters + gathered_nbytes(block, shape_env))
 

@@ -55,7 +55,7 @@ def _retaining_nbytes(program: Program, stage: int, engine: Engine) -> float:
 
     def retains(block: BlockProgram) -> bool:
         offloads = any(value.on_host for value in block.liveness.live_after[Phase.FORWARD])
-        return block.repeated and not offloads and any(f.transient and not f.accumulator for f in block.flows)
+        return block.is_layer and not offloads and any(f.transient and not f.accumulator for f in block.flows)
 
     shape_env, layers = program.shape_env, [(b, count) for b, count in program.stage_blocks(stage) if retains(b)]
     retained = sum(2 * count * nbytes_of(value, shape_env) for block, count in layers for value in block.inputs)

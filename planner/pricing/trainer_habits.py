@@ -107,10 +107,10 @@ def extra_memory(block: BlockProgram, shape_env: ShapeEnv, engine: Engine) -> di
         for task, change in ((first, nbytes), (last, -nbytes)):
             extras[task] = in_sequence([extras.get(task, MemoryUse()), MemoryUse(change, change)])
 
-    if block.repeated and len(backward) > 1 and any(flow.transient for flow in block.flows):
+    if block.is_layer and len(backward) > 1 and any(flow.transient for flow in block.flows):
         # Under ZeRO-3, the gradients of the layer after this one are still being reduced.
         hold(gathered_nbytes(block, shape_env, only_trained=True), backward[0], backward[-1])
-    if block.repeated and _has_fp32_stream(block) and backward and backward[0].recomputed:
+    if block.is_layer and _has_fp32_stream(block) and backward and backward[0].recomputed:
         hold(sum([nbytes_of(value, shape_env) for value in block.inputs]), block.tasks(Phase.FORWARD)[0], backward[-1])
     return extras
 

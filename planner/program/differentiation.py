@@ -81,7 +81,7 @@ class _Lowering:
 
         flows = tuple(_plain_flow(v, totals.get(v)) for v in sources if v.kind is Kind.PARAMETER)
         phases = {Phase.FORWARD: forward, Phase.BACKWARD: tuple(self.tasks)}
-        return BlockProgram(block.name, mesh, phases, inputs, outputs, gradients, flows, repeated=block.repeated)
+        return BlockProgram(block.name, mesh, phases, inputs, outputs, gradients, flows, is_layer=block.role == "layer")
 
     def _held(self, tensor: Tensor, gradient: bool = False) -> Value:
         return held_value(tensor, self.sharding, self.float_dtype, gradient)

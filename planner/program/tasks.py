@@ -233,7 +233,7 @@ class BlockProgram:
     """The tasks of one block on one stage. Every device of the stage runs the same ones, in the same order.
 
     `inputs` and `outputs` are the activations that cross its border, and `gradients` pairs those with theirs.
-    A `repeated` block is one of a run of equal layers.
+    It `is_layer` unless it is an embedding, a head or the loss. Trainers wrap each layer, whether or not it repeats.
     """
 
     name: str
@@ -244,7 +244,7 @@ class BlockProgram:
     gradients: Mapping[Value, Value] = field(default_factory=dict)
     flows: tuple[Flow, ...] = ()
     state: tuple[Value, ...] = ()
-    repeated: bool = False
+    is_layer: bool = False
     preference_logits: frozenset[Tensor] = frozenset()  # under DPO, those of the model and of its reference
 
     def tasks(self, phase: Phase) -> tuple[Task, ...]:

@@ -47,7 +47,7 @@ def fuse_loss(program: BlockProgram, settings: Settings) -> BlockProgram:
 def capture_graphs(program: BlockProgram, settings: Settings) -> BlockProgram:
     """The passes over a micro-batch are replayed: all of them, those of the layers, or those but for the experts."""
     scope = settings.cuda_graphs
-    if scope == "none" or not (scope == "full" or program.repeated):
+    if scope == "none" or not (scope == "full" or program.is_layer):
         return program
 
     def marked(task: Task) -> Task:

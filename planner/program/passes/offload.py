@@ -33,7 +33,7 @@ def offload_activations(program: BlockProgram, settings: Settings) -> BlockProgr
     overlapped = settings.overlaps_activation_offload
     if (
         "activations" not in settings.offload
-        or not program.repeated
+        or not program.is_layer
         or not (overlapped or settings.recompute == "full")
     ):
         return program

@@ -2,7 +2,7 @@
 
 import pytest
 
-from planner import estimate
+from planner import GraphBuilder, estimate
 from planner.models import build_decoder, llama_like
 from planner.trainers import TRAINERS
 
@@ -52,3 +52,17 @@ def test_a_plan_fits_only_with_room_for_the_overhead():
 
     assert fits(found.peak_memory_gib + 0.1)
     assert not fits(found.allocated_gib + 0.1)
+
+
+def test_zero_3_gathers_one_layer_at_a_time_whether_or_not_the_layers_repeat():
+    def model(folded):
+        b = GraphBuilder()
+        x = b.input("x", ("batch", 4096))
+        if folded:
+            return b.build(b.repeat("layers", 16, lambda x: b.linear(x, 4096, "fc"), x))
+        for number in range(16):
+            x = b.linear(x, 4096, f"layers.{number}.fc")
+        return b.build(x)
+
+    folded, unfolded = (estimate(model(each), "8xH100", zero=3).estimate.memory_by_kind_gib for each in (True, False))
+    assert unfolded == pytest.approx(folded, rel=0.01)
