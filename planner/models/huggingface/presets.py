@@ -32,7 +32,7 @@ PUBLISHERS = frozenset(
 
 # What a name on the hub has around the model's own. None of it changes a size.
 _HUB_AFFIXES = re.compile(
-    r"^(meta|nvidia)-|(-(instruct|chat|it|pt|base|thinking|hf|bf16|2507|0924|8k|v0\.1))+$", re.IGNORECASE
+    r"^(meta|nvidia)-|(-(instruct|chat|it|pt|base|thinking|hf|exp|bf16|2507|0924|8k|v0\.1))+$", re.IGNORECASE
 )
 _ACTIVE_SIZE = re.compile(r"-(a[\d.]+b|17b-\d+e)$")
 

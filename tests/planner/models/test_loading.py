@@ -77,6 +77,15 @@ def test_a_publishers_model_needs_no_hub(name, parameters, without_hub):
     assert load_model(name).parameter_count() == parameters
 
 
+def test_the_experimental_release_of_deepseek_is_its_preset(without_hub):
+    assert load_model("deepseek-ai/DeepSeek-V3.2-Exp").origin == load_model("deepseek-v3.2").origin
+
+
+def test_the_preset_of_gemma_3_has_its_tower():
+    found = estimate("gemma-3-27b", "8xH100", engine="transformers", image_tokens=256)
+    assert found.graph.parameter_count() == 27_432_406_640
+
+
 def test_another_owners_copy_stands_in_with_a_warning_and_another_version_does_not(without_hub):
     with pytest.warns(InputWarning, match="the preset llama-3.1-8b is planned in its place"):
         assert load_model("someone/Meta-Llama-3.1-8B-Instruct").parameter_count() == 8_030_261_248
