@@ -19,17 +19,15 @@ class GraphBuilder(Tracer):
     def __init__(self, name: str = "model", sizes: Mapping[str, int] | None = None) -> None:
         super().__init__(sizes)
         self._name = name
-        self.loss_terms: list[Ref] = []  # the mean of each is added to the loss
+        self._loss_terms: list[Ref] = []  # the mean of each is added to the loss
 
     def __getattr__(self, op: str) -> Callable[..., Ref]:
         if op not in OPS:
             raise AttributeError(f"GraphBuilder has no method or op {op!r}.{did_you_mean(op, OPS)}")
         return partial(self.op, op)
 
-    def split(
-        self, x: Ref, sections: int | Sequence[int], axis: int = 0, name: Any = None, **attrs: Any
-    ) -> tuple[Ref, ...]:
-        return self.ops("split", x, sections=sections, axis=axis, name=name, **attrs)
+    def split(self, x: Ref, sections: int | Sequence[int], axis: int = 0, name: Any = None) -> tuple[Ref, ...]:
+        return self.ops("split", x, sections=sections, axis=axis, name=name)
 
     def linear(self, x: Ref, features: int, name: str, bias: bool = True, transposed: bool = False) -> Ref:
         """The weight is [features, inputs], or [inputs, features] if `transposed`, as in GPT-2."""
@@ -75,7 +73,8 @@ class GraphBuilder(Tracer):
 
         It is written as means and elementwise ops, so that cutting the batch synchronises the statistics.
         """
-        scale, bias, mean, variance = [*(self._per_channel(w, x) for w in weights), None, None, None, None][:4]
+        given = (self._per_channel(weight, x) for weight in weights)
+        scale, bias, mean, variance = (next(given, None) for _ in range(4))
         others = [axis for axis in range(len(x.shape)) if axis != 1]
         if training:
             centred = x - self.op("batch_mean", x, axes=others, keepdims=True)
@@ -116,7 +115,7 @@ class GraphBuilder(Tracer):
         with self.block("loss", "loss"):
             self._scope = "loss."
             value = LOSSES[loss](self, self.op("cast", refs[0], to="fp32"))
-            for term in self.loss_terms:
+            for term in self._loss_terms:
                 value += self.op("mean", term)
         names = [ref.name for ref in refs]
         return self._draft.finish(self._name, names, value.name, loss, weights=weights, aliases=dict(aliases or {}))

@@ -161,7 +161,7 @@ class Tracer:
             self._open = None
 
     @contextmanager
-    def scope(self, prefix: str) -> Iterator[None]:
+    def _prefixed(self, prefix: str) -> Iterator[None]:
         """Put this before the names that are given inside."""
         before, self._scope = self._scope, self._scope + prefix
         try:
@@ -187,7 +187,7 @@ class Tracer:
                     self.op("identity", r, name=self._fresh_name(f"{r.name}.identity")) if r in sources else r
                     for r in carried
                 )
-        with self.block(prefix), self.scope(f"{prefix}."):
+        with self.block(prefix), self._prefixed(f"{prefix}."):
             block, inner = self._draft.blocks[-1], [self._like(ref, self._fresh_name("input")) for ref in carried]
             returned = body(*inner)
         results = [returned] if isinstance(returned, Ref) else list(returned)

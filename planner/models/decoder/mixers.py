@@ -10,7 +10,7 @@ from planner.models.decoder.spec import DeltaNet, Mamba
 def mamba(b: DecoderBuilder, x: Ref, sizes: Mamba) -> Ref:
     inner, shared = sizes.heads * sizes.head_size, sizes.groups * sizes.state_size
     widths = [inner, inner, shared, shared, sizes.heads]
-    gate, *rest, step = b.split(b.project(x, sum(widths), "mixer.in_proj", sizes.bias), widths, axis=-1, apart=True)
+    gate, *rest, step = b.split_apart(b.project(x, sum(widths), "mixer.in_proj", sizes.bias), widths, axis=-1)
     values, write, read = _convolved(b, rest, "mixer.conv1d", sizes.conv_size, sizes.conv_bias)
     y = b.state_space_scan(
         b.per_token(values, sizes.heads, -1),
@@ -46,13 +46,13 @@ def _delta_projections(b: DecoderBuilder, x: Ref, sizes: DeltaNet) -> list[Ref]:
 
     def by_head(widths: list[int], name: str) -> list[Ref]:
         fused = b.per_token(b.project(x, sum(widths), name), sizes.key_heads, -1)
-        parts = b.split(fused, [width // sizes.key_heads for width in widths], axis=-1, apart=True)
+        parts = b.split_apart(fused, [width // sizes.key_heads for width in widths], axis=-1)
         return [b.per_token(part, -1) for part in parts]
 
     if sizes.by_head:
         qkvz = by_head([keys, keys, values, values], "linear_attn.in_proj_qkvz")
         return qkvz + by_head([heads, heads], "linear_attn.in_proj_ba")
-    qkv = b.split(b.project(x, 2 * keys + values, "linear_attn.in_proj_qkv"), [keys, keys, values], -1, apart=True)
+    qkv = b.split_apart(b.project(x, 2 * keys + values, "linear_attn.in_proj_qkv"), [keys, keys, values], -1)
     return [*qkv, *b.project_each(x, [values, heads, heads], [f"linear_attn.in_proj_{name}" for name in "zba"], False)]
 
 
@@ -61,4 +61,4 @@ def _convolved(b: DecoderBuilder, parts: Sequence[Ref], name: str, size: int, bi
     widths = [part.shape[-1] for part in parts]
     weights = [b.parameter(f"{name}.weight", (sum(widths), 1, size))]
     weights += [b.parameter(f"{name}.bias", (sum(widths),), "zeros")] if bias else []
-    return [b.causal_conv(*own, silu=True) for own in zip(parts, *(b.split(w, widths, apart=True) for w in weights))]
+    return [b.causal_conv(*own, silu=True) for own in zip(parts, *(b.split_apart(w, widths) for w in weights))]

@@ -1,7 +1,7 @@
 """The small parts of a decoder, as its spec has them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 
 from planner.graph.ir import Graph
@@ -30,6 +30,17 @@ class DecoderBuilder(GraphBuilder):
             yield
         finally:
             self.spec, self._frozen = before
+
+    def scope(self, prefix: str) -> AbstractContextManager[None]:
+        return self._prefixed(prefix)
+
+    def add_to_loss(self, *terms: Ref) -> None:
+        """Add the mean of each term to the model's loss."""
+        self._loss_terms += terms
+
+    def split_apart(self, x: Ref, widths: Sequence[int], axis: int = 0) -> tuple[Ref, ...]:
+        """Split a tensor into parts that can each be sharded in their own way."""
+        return self.ops("split", x, sections=widths, axis=axis, apart=True)
 
     def parameter(
         self, name: str, shape: Shape, init: Init = "normal", trainable: bool = True, buffer: bool = False

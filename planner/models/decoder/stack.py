@@ -42,9 +42,10 @@ def decoder_graph(b: DecoderBuilder, ids: Ref, loss: str, images: Sequence[Ref] 
         sums = empty_sums(b, ids)
     (x, *totals), interleaved = _layers(b, (x, *sums), images[1:])
     head = table if spec.tied_embeddings else b.parameter(f"{names.head}.weight", (spec.vocab, spec.hidden))
-    b.loss_terms += b.further_losses(x, table, head)
+    b.add_to_loss(*b.further_losses(x, table, head))
     with b.block("head", "edge"):
-        b.loss_terms += [balancing_loss(b, *totals)] if totals else []
+        if totals:
+            b.add_to_loss(balancing_loss(b, *totals))
         cap, x = spec.logit_softcap, b.normed(x, names.final_norm)
         x = x if spec.logit_gain == 1 else x * spec.logit_gain  # cheaper than scaling the logits, and the same
         logits = b.matmul(x, head, transpose_b=True, name=names.head if cap else "logits")
