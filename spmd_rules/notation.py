@@ -18,6 +18,18 @@ RuleFunction = Callable[..., Rule]
 
 RULES: dict[str, RuleFunction] = {}
 
+# Release 0.1 had no such ops, so a program may have its own of these names, which then replaces the built-in one.
+_replaceable = {
+    *("causal_conv", "gated_delta_rule", "gated_rms_norm", "overlay", "random", "relabel"),
+    *("softplus", "state_space_scan", "top_keys"),
+}
+_LATER_OPS = frozenset(_replaceable)
+
+
+def is_taken(op: str) -> bool:
+    """Tell whether a user may not give this name to a new op."""
+    return op in RULES and op not in _replaceable
+
 
 def parse_notation(notation: str) -> tuple[tuple[Dims, ...], tuple[Dims, ...]]:
     if notation.count("->") != 1 or not re.fullmatch(r"[\w\s.,()]*->[\w\s.,()]*", notation):
@@ -93,7 +105,7 @@ def declare(
 
 def register_rule(op: str, rule: str | RuleFunction, *, whole: str = "", replace: bool = False) -> None:
     """Add an op's rule: a notation with the labels that must stay `whole`, or a function of (shapes, **attrs)."""
-    if op in RULES and not replace:
+    if is_taken(op) and not replace:
         raise ShardingError(f"{op} already has a rule; choose another name")
     if isinstance(rule, str):
         notation = rule
@@ -102,12 +114,18 @@ def register_rule(op: str, rule: str | RuleFunction, *, whole: str = "", replace
         RULES[op] = lambda shapes, **_: declare(notation, shapes, whole)
     else:
         RULES[op] = rule
+    _replaceable.discard(op)
 
 
 def rule_of(*ops: str) -> Callable[[RuleFunction], RuleFunction]:
+    """Make a decorator that enters a function as the rule of these built-in ops."""
+
     def register(function: RuleFunction) -> RuleFunction:
         for op in ops:
-            register_rule(op, function)
+            if op in _LATER_OPS:
+                RULES.setdefault(op, function)  # a user's rule may be there before the planner is imported
+            else:
+                register_rule(op, function)
         return function
 
     return register

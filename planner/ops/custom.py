@@ -12,7 +12,7 @@ from costmodel.records import Kernel
 from planner.graph.ir import Array, Node
 from planner.ops.local_op import LocalOp
 from planner.ops.op import Gradient, Work, define
-from spmd_rules.notation import RULES, register_rule
+from spmd_rules.notation import is_taken, register_rule
 
 _BACKWARD_OVER_FORWARD = 2
 _registered: set[str] = set()
@@ -36,7 +36,7 @@ def register_op(
     counts the forward pass's matrix arithmetic; without it, the op is priced as one pass over memory. Validation
     checks the gradient against a finite difference, unless `exact_gradient` is false, as for a straight-through one.
     """
-    if name in RULES and name not in _registered:
+    if is_taken(name) and name not in _registered:
         raise InputError(f"register_op: {name!r} is built in. Choose another name.")
     if not (isinstance(name, str) and name.isidentifier() and callable(kernel) and callable(gradient)):
         raise InputError("register_op takes a name such as 'my_op', a rule, and functions for kernel and gradient.")
@@ -87,6 +87,10 @@ def register_op(
         heavy=flops is not None,
         exact_gradient=exact_gradient,
     )
+
+
+def is_custom(op: str) -> bool:
+    return op in _registered
 
 
 def _several(results: Any) -> Sequence[Any]:

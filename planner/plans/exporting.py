@@ -206,7 +206,20 @@ def _departures(plan: Plan, as_run: Plan, release: Exporter) -> list[str]:
 
 
 def _as_run_by(plan: Plan, engine: str) -> Plan:
-    moved = replace(plan, job=_moved_to(plan.job, engine_named(engine)))
+    """If this trainer cannot run the kernels that the plan's own has by default, it takes its own defaults."""
+    job, trainer = plan.job, engine_named(engine)
+    moved = _with_job(plan, _moved_to(job, trainer))
+    if engine == job.engine or not why_unsupported(moved):
+        return moved
+    chosen = tuple(
+        (key, value) for key, value in job.switches if not SWITCHES[key].searchable or value != job.trainer.default(key)
+    )
+    plainer = _with_job(plan, _moved_to(replace(job, switches=chosen), trainer))
+    return moved if why_unsupported(plainer) else plainer
+
+
+def _with_job(plan: Plan, job: Job) -> Plan:
+    moved = replace(plan, job=job)
     if moved.engine.pipeline_lowers_zero and plan.degree("pp") > 1:
         return replace(moved, chunks=tuple(chunk._replace(zero=min(chunk.zero, 1)) for chunk in plan.chunks))
     return moved

@@ -6,7 +6,7 @@ from typing import Any
 
 from cluster_specs import Cluster
 from cluster_specs.inputs.checking import check
-from cluster_specs.inputs.errors import InputError
+from cluster_specs.inputs.errors import InputError, warn
 from cluster_specs.inputs.files import PathLike
 from planner.graph.ir import BATCH, SEQ, Graph
 from planner.ops.analysis import sequence_length
@@ -51,6 +51,8 @@ def settle_job(graph: Graph, cluster: Cluster, request: Request) -> Job:
     devices = cluster.device_kinds(0, cluster.devices)
     if any(device.supports("fp16") and not device.supports("bf16") for device in devices):
         values.setdefault("precision", "fp16")
+    if trainer.has("compile") and any(request.passes.get(name) is False for name in trainer.compiled_passes):
+        values.setdefault("compile", False)  # it would switch that pass on again
     job = Job.of(trainer, global_batch, seq_len, request.passes, **values)
     for device in devices:
         device.peak_flops(job.precision)
@@ -90,6 +92,9 @@ def resized(graph: Graph, request: Request) -> tuple[Graph, Request]:
         return graph, request
     if graph.at_length:
         return graph.at_length(request.seq_len), request
+    if SEQ not in graph.sizes and graph.origin.get("kind") == "transformers":
+        warn(f"seq_len: the config of {graph.name} sets the size of its inputs, so seq_len is not used.")
+        return graph, request.model_copy(update={"seq_len": None})
     return graph, request
 
 

@@ -2,6 +2,7 @@
 
 from cluster_specs.inputs.errors import InputError
 from costmodel.records import LOW_PRECISION_BYTES
+from planner.ops.custom import is_custom
 from planner.ops.torch_calls import check_allowed
 from planner.plans.plan import Plan
 from planner.runtime.experts import origins
@@ -25,7 +26,7 @@ def check_supported(plan: Plan) -> list[str]:
     if obstacle := unhonoured_switch(plan.job, INTERPRETED):
         raise InputError(f"parallelize cannot run {obstacle.what}. Plan with {obstacle.flags}.")
     for node in plan.graph.nodes:
-        if node.op not in KERNELS or (node.op == "opaque" and not node.attrs.get("call")):
+        if node.op not in KERNELS or is_custom(node.op) or (node.op == "opaque" and not node.attrs.get("call")):
             raise InputError(
                 f"{node.name}: the op {node.attrs.get('name', node.op)} has no torch kernel, so the plan cannot run "
                 "on torch.distributed. Write it with the built-in ops."

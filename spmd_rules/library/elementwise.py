@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spmd_rules.notation import Shape, declare, register_rule
+from spmd_rules.notation import Shape, declare, rule_of
 from spmd_rules.rule import Rule
 
 _NONLINEAR = "abs cast cos erf exp gelu gelu_tanh log logical_not reciprocal rsqrt sigmoid silu sin sqrt square tanh"
@@ -27,10 +27,9 @@ _OPS: dict[str, tuple[int, dict[str, Any]]] = {
 
 
 def _register(op: str, inputs: int, traits: dict[str, Any]) -> None:
+    @rule_of(op)
     def rule(shapes: list[Shape], **_: Any) -> Rule:
         return declare(f"{', '.join(['...'] * inputs)} -> ...", shapes, **traits)
-
-    register_rule(op, rule)
 
 
 for _op, (_inputs, _traits) in _OPS.items():

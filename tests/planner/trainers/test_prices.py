@@ -96,15 +96,15 @@ def test_torchtitan_compiles_unless_the_switch_or_the_passes_say_otherwise(off, 
     assert ["[compile]\nenable = true" in exported(plan, "job.toml") for plan in (usual, eager)] == [True, False]
 
 
-def test_torchtitan_by_default_saves_its_products_and_recomputes_what_lies_between():
-    plan = llama("torchtitan", zero=3)
+def test_torchtitan_saves_its_products_and_recomputes_what_lies_between():
+    plan = llama("torchtitan", zero=3, recompute="selective")
     assert not recomputed_products(plan)
     # The input, q, k and v, attention and its projection, gate and up. The softmax's sums are the small rest.
     assert saved_features(plan) == pytest.approx(4 * HIDDEN + 2 * KEYS + 2 * WIDTH, rel=0.002)
 
 
 def test_torchtitan_replays_the_experts_first_product_and_no_traffic():
-    plan = llama("torchtitan", model="mixtral-8x7b", zero=3, ep=8)
+    plan = llama("torchtitan", model="mixtral-8x7b", zero=3, ep=8, recompute="selective")
     again = [leaf for task in layer(plan).tasks(Phase.BACKWARD) for leaf in task.leaves() if leaf.recomputed]
     (product,) = (task for task in again if task.is_product)
     assert "gate_up_proj" in product.outputs[0].tensor.name and not any(task.is_collective for task in again)
@@ -112,7 +112,7 @@ def test_torchtitan_replays_the_experts_first_product_and_no_traffic():
 
 @pytest.mark.parametrize("older", [{"precision": "fp8"}, {"loss_kernel": "plain"}])
 def test_a_plan_for_the_older_torchtitan_is_priced_and_exported_as_that(older, tmp_path):
-    plan = llama("torchtitan", zero=3, **older)
+    plan = llama("torchtitan", zero=3, recompute="selective", **older)
     assert recomputed_products(plan) == {"k_proj", "o_proj", "up_proj"}
     option = export_options(plan)[0]
     assert option.as_priced and option.command.endswith(".toml")

@@ -72,7 +72,7 @@ def check_steps(script, plan, release, folder, **variables):
 )
 def test_torchtitan_trains_as_transformers_does(kind, devices, layout, tmp_path):
     need("torchtitan", "0.4.0")
-    plan = small_plan("torchtitan", kind, devices, **layout)
+    plan = small_plan("torchtitan", kind, devices, **{"recompute": "selective"} | layout)
     check_steps("titan_0_4.py", plan, "0.4.0", tmp_path)
 
 

@@ -92,10 +92,11 @@ def test_the_release_follows_from_the_flag_the_suffix_and_the_plan(tmp_path):
     assert exported(plain, "job.toml").release == exported(plain, "job", "v0.2").release == "torchtitan 0.2.2"
     assert "torchtitan 0.4.0 cannot run in fp8" in exported(fp8, "job").notes[-1]
     assert export_options(fp8)[0].command.endswith("-o job.toml")
+    zero_bubble = tiny(engine="torchtitan", pp=2, zero=1, schedule="zero-bubble", recompute="selective")
     mistakes = [
         (fp8, "new.py", None, "Use --release 0.2.2 -o job.toml"),
         (tiny("llama-3.2", engine="torchtitan"), "new.toml", None, "Use --release 0.4.0 -o recipe.py"),
-        (tiny(engine="torchtitan", pp=2, zero=1, schedule="zero-bubble"), "new.py", None, "with selective recompute"),
+        (zero_bubble, "new.py", None, "with selective recompute"),
         (plain, "new.toml", "0.4", "reads no .toml file"),
         (plain, "new.py", "0.3", "Choose from 0.4.0, 0.2.2"),
         (plain, "torchtitan.py", None, "would hide"),

@@ -118,9 +118,10 @@ def test_a_published_model_has_its_counts_and_a_valid_plan(name):
     assert validate(plan(model, "1x8xH100", global_batch=64)).passed
 
 
-def test_an_image_model_refuses_a_length():
-    with pytest.raises(InputError, match="no sequence dimension that can be set"):
-        estimate({"model_type": "vit", "image_size": 32, **SMALL}, "1x2xH100", seq_len=512)
+def test_an_image_model_warns_that_it_has_no_use_for_a_length():
+    with pytest.warns(InputWarning, match="seq_len is not used"):
+        found = estimate({"model_type": "vit", "image_size": 32, **SMALL}, "1x2xH100", seq_len=512)
+    assert found.job.seq_len is None
 
 
 @pytest.mark.parametrize(
