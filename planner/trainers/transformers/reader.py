@@ -172,7 +172,7 @@ def _read_fsdp(reading: Reading, dialect: Dialect | None) -> None:
     switches = [name for name in ("fsdp", "use_fsdp") if reading.is_on(name, "zero")]
     switches += ["dist_config.name"] if reading.text("dist_config.name", "zero").startswith("fsdp") else []
     if not (kind == "fsdp" or switches or has_section):
-        if kind and not kind.startswith("multi_"):
+        if kind not in ("", "false") and not kind.startswith("multi_"):  # its `NO` reads as false
             reading.not_modelled("distributed_type", "it is priced as DDP")
         elif dialect or "distributed_type" in reading.settings:
             reading.state("zero", 0, "distributed_type", "fsdp")
