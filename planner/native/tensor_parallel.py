@@ -114,7 +114,7 @@ class TensorParallel:
     def __init__(self, root: nn.Module, plan: Plan, mesh: DeviceMesh, tied: set[str], seed: int) -> None:
         self._root, self._mesh, self._planned, self._tied = root, mesh, planned_weights(plan), tied
         self._has_blocks = is_decoder(plan.graph)
-        self._shards = plan.degree("zero")
+        self._shards, self._compiles = plan.degree("zero"), plan.job.value("compile")
         self._seeds = DropoutSeeds(mesh, seed)
         self._distributed: dict[int, tuple[nn.Parameter, nn.Parameter]] = {}  # tied weights, with what they replace
         self._gathering: set[str] = set()
@@ -198,7 +198,9 @@ class TensorParallel:
             return Region(mesh, weights, partial(planned.stream.summed, mesh=mesh))
         if planned.is_summed:
             return Region(mesh, weights, partial(planned.stream.summed, mesh=mesh), takes=features)
-        gives = partial(from_piece, mesh=mesh, cut=features, size=size)
+        gives: Forward = partial(from_piece, mesh=mesh, cut=features, size=size)
+        if self._compiles and features.groups > 1:  # the compiler fails on views of a fused QKV that is cut by heads
+            gives = torch.compiler.disable(lambda y: self._gathered(from_piece(y, mesh, features, size)))
         return Region(mesh, weights, gives, shares_input=self._gather_once(planned.input_maker))
 
     def _gather_once(self, path: str | None) -> bool:

@@ -149,10 +149,11 @@ def _layout_obstacles(plan: Decisions) -> Iterator[Obstacle]:
         ]
         if not full or (plan.job.configured_engine.overlaps_activation_offload and full != [True] * len(plan.chunks)):
             yield Obstacle("offload of activations that are not recomputed", "--recompute full")
-    if plan.job.configured_engine.selective_policy != "attention core" and any(
-        c.recompute == "selective" for c in plan.chunks
-    ):
-        yield Obstacle(f"the selective recompute of {plan.job.engine}", "--recompute full or none")
+    if any(chunk.recompute == "selective" for chunk in plan.chunks):
+        if plan.job.configured_engine.selective_policy != "attention core":
+            yield Obstacle(f"the selective recompute of {plan.job.engine}", "--recompute full or none")
+        if tp > 1 and plan.job.value("compile"):
+            yield Obstacle("selective recompute under tp, which torch.compile fails on", "--recompute full or none")
 
 
 @cached_on_owner

@@ -111,6 +111,7 @@ def test_the_lines_of_the_engine_fsdp_carry_each_switch_out(switch, line):
     [
         ("llama", {"tp": 4}, "do not divide by tp 4"),
         ("llama", {"precision": "fp8"}, "in fp8"),
+        ("llama", {"tp": 2, "compile": True, "recompute": "selective"}, "torch.compile fails"),
         ("own", {"cp": 2}, "context parallelism"),
         ("mixtral", {"tp": 2, "etp": 4}, "etp 4 with tp 2"),
     ],

@@ -56,7 +56,7 @@ OTHERS = [
     *(("bert", 2, layout) for layout in ({"zero": 3}, {"tp": 2}, {"pp": 2})),
     *((name, 2, layout) for name in ("t5", "tutorial") for layout in ({"zero": 3}, {"tp": 2})),
     ("tutorial", 2, {"pp": 2}),
-    ("own", 2, {"tp": 2, "compile": True, "recompute": "selective"}),
+    ("own", 2, {"tp": 2, "compile": True, "recompute": "full"}),
     ("mlp", 4, {"tp": 2, "pp": 2}),
     ("llama", 2, {"zero": 3, "compile": True, "recompute": "full", "recompute_layers": 2}),
     ("llama", 2, SP | {"compile": True}),
