@@ -2,9 +2,15 @@
 
 from pathlib import Path
 
+import pytest
+
 from cluster_specs import load_cluster
 from cluster_specs.hardware import Host
+from cluster_specs.inputs.yaml_files import read_yaml
 from planner import Plan, estimate, validate
+from planner.plans.requests import read_request
+from planner.program.request import VERSION
+from planner.program.switches import SWITCHES
 
 FOLDER = Path(__file__).with_name("version_2")
 
@@ -29,3 +35,19 @@ def test_a_job_and_its_plan():
         ]
     assert saved.search.status == "optimal"
     assert validate(saved).passed
+
+
+@pytest.mark.parametrize("kind", ["pretraining", "finetuning", "vision"])
+def test_a_plan_has_every_key_of_its_job(kind):
+    saved, keys = Plan.load(FOLDER / f"{kind}_plan.json"), read_yaml(FOLDER / f"{kind}_job.yaml")
+    request = read_request(FOLDER / f"{kind}_job.yaml", {})
+    opened = saved.job.to_dict() | saved.layout.to_dict()
+    for key in keys.keys() - {"version", "layer_split"}:
+        assert opened[key] == getattr(request, key), key
+    assert validate(saved).passed
+
+
+def test_a_new_key_needs_a_new_version():
+    frozen = [path for version in range(1, VERSION + 1) for path in FOLDER.with_name(f"version_{version}").iterdir()]
+    keys = {key for path in frozen if path.name.endswith("job.yaml") for key in read_yaml(path)}
+    assert keys == {"version", *SWITCHES}
