@@ -28,6 +28,8 @@ def least_complexity(flags: Mapping[str, Any], job: Job) -> Complexity:
     if flags["etp"] > flags["tp"]:
         kinds.append("etp")
     switches = [key for key in _COUNTED_FLAGS if flags[key] != job.trainer.default(key)]
+    if flags["cp"] > 1 and flags["context_style"] not in job.trainer.context_styles[:1]:
+        switches.append("context_style")
     if flags["zero_group"]:
         switches.append("zero_group")
     return Complexity(False, flags["pp"] > 1, len(kinds), len(switches) + _changed_switches(job))
@@ -49,7 +51,8 @@ def unpriced_complexity(plan: Plan) -> Complexity:
     counts = recomputed_layers(plan)
     recomputed, layers = sum(again for again, _ in counts), sum(count for _, count in counts)
     modes = [chunk.recompute for chunk in plan.chunks if chunk.recompute != "none"]
-    least = least_complexity(plan.layout.to_dict() | {"recompute": modes[0] if recomputed else "none"}, plan.job)
+    flags = {"recompute": modes[0] if recomputed else "none", "context_style": plan.chunks[0].sharding.context_style}
+    least = least_complexity(plan.layout.to_dict() | flags, plan.job)
     switches = least.switches + len(departures_from_flags(plan)) + (1 if 0 < recomputed < layers else 0)
     return least._replace(needs_own_runtime=not has_trainer(plan), switches=switches)
 

@@ -142,3 +142,9 @@ def test_a_plainer_layout_is_tried_without_the_switches_that_the_fastest_one_has
     found, plain = plan("gpt2", "8xA100", **job), estimate("gpt2", "8xA100", micro_batch=64, **job)
     assert plain.estimate.safe
     assert str(found.layout) == str(plain.layout) == "DP8, micro-batch 64"
+
+
+def test_the_trainers_own_style_of_context_parallelism_is_the_simpler():
+    job = {"engine": "megatron", "global_batch": 8, "seq_len": 8192, "cp": 2, "zero": 1, "tp": 4}
+    ring, gathering = (estimate("llama-3-8b", "8xH100", context_style=style, **job) for style in ("ring", "all-gather"))
+    assert complexity(ring) < complexity(gathering)
