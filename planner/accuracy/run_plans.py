@@ -162,7 +162,7 @@ def _model_columns(graph: Graph) -> dict[str, Any]:
         "family": "llama" if gated else "gpt",
         "layers": len(layers),
         "hidden": hidden,
-        "ffn_hidden": max(1, round(mlp_columns / (2 + gated) / max(1, experts))),
+        "ffn_hidden": max(1, round(mlp_columns / (3 if gated else 2) / max(1, experts))),
         "heads": heads,
         "kv_heads": kv_heads,
         "head_size": head_size,

@@ -55,7 +55,8 @@ class Scored(NamedTuple):
     def to_dict(self) -> dict[str, Any]:
         if not (found := self.prediction):
             return {"id": self.id, "error": self.error}
-        figures = {name: getattr(found, name) for name in (*found._fields[1:], "time_error", "memory_error")}
+        names = ("step_time_s", "allocated_gib", "peak_memory_gib", "fits", "time_error", "memory_error")
+        figures = {name: getattr(found, name) for name in names}
         return {"id": self.id} | {name: value for name, value in figures.items() if value is not None}
 
 

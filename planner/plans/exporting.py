@@ -80,16 +80,16 @@ def trainers_for_job(plan: Plan) -> list[str]:
 @cached_on_owner
 def usable_export(plan: Plan, plan_path: str = "plan.json") -> ExportOption | None:
     """Find the trainer for a plan: its own engine, or else the fastest on which it is as safe and about as fast."""
-    possible = [(option, option.as_run) for option in export_options(plan, plan_path) if option.as_run]
-    if possible and possible[0][0].target == plan.job.engine:
-        return possible[0][0]
+    possible = {option: option.as_run for option in export_options(plan, plan_path) if option.as_run}
+    if own := next((option for option in possible if option.target == plan.job.engine), None):
+        return own
     longest_s = plan.estimate.step_time_s * (1 + max(plan.job.tolerance, SWITCHES["tolerance"].default))
     usable = [
-        (option, as_run.estimate.step_time_s)
-        for option, as_run in possible
+        option
+        for option, as_run in possible.items()
         if not plan.estimate.safe or (as_run.estimate.safe and as_run.estimate.step_time_s <= longest_s)
     ]
-    return min(usable, key=lambda pair: pair[1])[0] if usable else None
+    return min(usable, key=lambda option: possible[option].estimate.step_time_s, default=None)
 
 
 def _export_command(plan_path: str, target: str, file_name: str) -> str:

@@ -18,6 +18,7 @@ from planner.program.decisions import even_bounds
 from planner.program.schedules import SCHEDULES
 from planner.program.tasks import MICRO_BATCH_PHASES, Phase
 from planner.search.space import Space
+from planner.search.table.candidates import Distinct
 from planner.search.table.cost_table import BlockCost, map_seconds
 
 _LAST_BLOCKS = 4  # of a chunk, in which the peak of its memory is looked for
@@ -177,7 +178,7 @@ def _stages(space: Space, pp: int, schedule: str, virtual: int) -> _Stages:
 
     stage_host = [hosts.index(own) for own in space.hardware(pp)]
     host = np.array(stage_host)[list(placement.stage_of)]
-    kind, examples = _numbered([(own, row.tobytes()) for own, row in zip(host.tolist(), counts)])
+    examples, kind = _numbered([(own, row.tobytes()) for own, row in zip(host.tolist(), counts)])
     on_host = np.eye(len(hosts))[host[examples]]
 
     def by_row(by_block: Array) -> Array:
@@ -185,7 +186,7 @@ def _stages(space: Space, pp: int, schedule: str, virtual: int) -> _Stages:
 
     chunks = np.array(placement.chunks_of)
     stage_kinds = [own.tobytes() for own in kind[chunks]]
-    watched = np.union1d(_numbered(stage_kinds)[1], pp - 1 - _numbered(stage_kinds[::-1])[1])
+    watched = np.union1d(_numbered(stage_kinds).first, pp - 1 - _numbered(stage_kinds[::-1]).first)
     is_kind = np.eye(len(examples))[kind]
     earlier = (is_kind.cumsum(axis=0) - is_kind)[chunks[watched, 0]]
     first_block = (by_row(counts) > 0).argmax(axis=1)
@@ -200,7 +201,7 @@ def _transfers(space: Space, pp: int, schedule: str, virtual: int) -> tuple[list
     """List the distinct transfers, and count for each watched stage those before its first chunk and those it sends."""
     stages = _stages(space, pp, schedule, virtual)
     keys = list(zip(stages.first_block[stages.kind[1:]].tolist(), link_kinds(space, pp, schedule, virtual)))
-    kind, examples = _numbered(keys)
+    examples, kind = _numbered(keys)
     entering = np.pad(np.eye(len(examples))[kind], ((1, 1), (0, 0)))
     sent = (entering[stages.chunks] + entering[stages.chunks + 1]).sum(axis=1)
     return [keys[at] for at in examples], entering.cumsum(axis=0)[stages.chunks[:, 0]], sent
@@ -221,9 +222,8 @@ def _link_times_s(space: Space, link: Group) -> tuple[float, ...]:
     return tuple(collective_seconds(space.cluster, Collective("send_recv", nbytes, link)) for nbytes in (0.0, 2.0**30))
 
 
-def _numbered(keys: Sequence[Hashable]) -> tuple[Array, Array]:
+def _numbered(keys: Sequence[Hashable]) -> Distinct:
     """Number the distinct keys, and find where each first occurs."""
     first: dict[Hashable, int] = {}
     positions = [first.setdefault(key, at) for at, key in enumerate(keys)]
-    examples, numbers = np.unique(positions, return_inverse=True)
-    return numbers, examples
+    return Distinct(*np.unique(positions, return_inverse=True))

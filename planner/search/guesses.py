@@ -17,7 +17,7 @@ _MESH = ("dp", "tp", "pp", "cp", "ep", "etp", "sequence_parallel", "context_styl
 def smallest_batches(rows: Candidates) -> Candidates:
     """Keep each mesh with its smallest micro-batch."""
     rows = rows[np.argsort(rows["micro_batch"], kind="stable")]
-    return rows[distinct([rows[key] for key in _MESH])[0]]
+    return rows[distinct([rows[key] for key in _MESH]).first]
 
 
 def usual_plans(space: Space) -> Iterator[Plan]:
@@ -69,5 +69,7 @@ def _plans(space: Space, row: Candidates, mode: str, leanest: bool) -> Iterator[
             "schedule": code("schedule", schedule),
             "virtual_stages": virtual,
         }
+        # The second way to store the weights, which is usually ZeRO-1, saves memory and takes no longer.
+        storage = stored[-1] if leanest or len(stored) == 1 else stored[1]
         with suppress(InputError):
-            yield space.plan(with_columns(stored[-1] if leanest else stored[:2][-1], **columns)[0])
+            yield space.plan(with_columns(storage, **columns)[0])

@@ -95,7 +95,8 @@ def _why_usual_layouts_fail(space: Space) -> str | None:
     """What stands in the way of the usual layout with these flags is the likeliest cause."""
     given, engine, devices = space.given, space.engine, space.cluster.devices
     needed = space.needed_degrees | ({"pp"} if (given.virtual_stages or 1) > 1 else set())
-    usual = dict.fromkeys(needed, divisors(unassigned_devices(given, devices) or devices)[:2][-1])
+    least_degree = next((n for n in divisors(unassigned_devices(given, devices) or devices) if n > 1), 1)
+    usual = dict.fromkeys(needed, least_degree)
     usual |= {"sequence_parallel": engine.sequence_parallel[-1] and has_sequence(space.graph)}
     usual |= {"zero": engine.zero_stages[0]}
     given = given.model_copy(update={key: value for key, value in usual.items() if getattr(given, key) is None})

@@ -1,7 +1,7 @@
 """Standard layouts as the rows of a table, whose columns are named as the flags are."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,8 +59,13 @@ def with_splits_of(rows: Candidates, others: Candidates) -> Candidates:
     return rows.compress(kept)
 
 
-def distinct(columns: Sequence[Array]) -> tuple[Array, Array]:
-    """Find one row for each combination of these counts, and for every row which of those it equals."""
+class Distinct(NamedTuple):
+    first: Array  # for each combination of values, the first row that has it
+    number: Array  # for each row, which of the combinations it has
+
+
+def distinct(columns: Sequence[Array]) -> Distinct:
+    """Find the combinations of values that occur in these columns of counts."""
     key, limit = np.zeros(len(columns[0]), np.int64), 1
     for column in columns:
         size = int(column.max(initial=0)) + 1
@@ -69,7 +74,7 @@ def distinct(columns: Sequence[Array]) -> tuple[Array, Array]:
         if size > 1:
             key, limit = key * size + column, limit * size
     _, first, inverse = np.unique(key, return_index=True, return_inverse=True)
-    return first, inverse
+    return Distinct(first, inverse)
 
 
 def grouped(columns: Sequence[Array]) -> Iterator[Array]:

@@ -92,7 +92,7 @@ def is_regroupable(graph: Graph, rows: Candidates) -> Array:
 
 def structure_kinds(graph: Graph, rows: Candidates, devices: Array) -> Array:
     """Number the rows, so that those with the same axes, degrees of the weights and device have the same number."""
-    return distinct([*_same_axes(graph, rows), devices, rows["tp"], rows["etp"]])[1]
+    return distinct([*_same_axes(graph, rows), devices, rows["tp"], rows["etp"]]).number
 
 
 def structures(graph: Graph, job: Job, rows: Candidates, positions: Array, devices: Array) -> Iterator[Structure]:
