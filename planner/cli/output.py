@@ -51,7 +51,7 @@ class _Stream:
 
 @contextmanager
 def guarded_streams() -> Iterator[None]:
-    """For all that a command prints, Typer's help included. A stream that was closed at the start is None."""
+    """Guard all that a command prints, Typer's help included. A stream that was closed at the start is None."""
     answers: Any = sys.stdout and _Stream(sys.stdout, holds_answers=True)
     messages: Any = sys.stderr and _Stream(sys.stderr, holds_answers=False)
     with redirect_stdout(answers), redirect_stderr(messages):

@@ -54,7 +54,7 @@ class Budget:
 
 
 def read_budget(tokens: float | str | None, price: float | str | None) -> Budget:
-    """From the two flags. A price may carry a currency sign, which the reports then show."""
+    """Read --tokens and --price. A price may carry a currency sign, which the reports then show."""
     currency = next((sign for sign in _CURRENCY_SIGNS if sign in str(price)), "")
     flag = "--tokens"
     try:

@@ -14,7 +14,7 @@ from planner.report.tables import Table, facts
 
 
 def with_name(cluster: Cluster, hardware: str) -> str:
-    """The cluster's name before a description of its `hardware`, unless the name is a short form that repeats it."""
+    """Put the cluster's name before a description of its `hardware`, unless the name only repeats that."""
     short_form = r"\+".join(rf"\d+x\d+x{re.escape(group.device.name)}" for group in cluster.node_groups)
     return hardware if re.fullmatch(short_form, cluster.name) else f"{cluster.name} ({hardware})"
 

@@ -97,7 +97,7 @@ def _screen(first: Report, second: Report, names: tuple[str, str]) -> Group:
 
 
 def _rows(pairs: Mapping[str, tuple[float, float]], show: Callable[[float], str]) -> list[tuple[str, ...]]:
-    """A row is left out if it is nothing in both plans."""
+    """A row is left out if it is zero in both plans."""
     floor = 1e-9 * max(max(pair) for pair in pairs.values())
     return [
         (label, show(a * (a > floor)), show(b * (b > floor)), wording.signed(b - a, show) if abs(b - a) > floor else "")

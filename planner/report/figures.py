@@ -80,7 +80,7 @@ class Report:
 
     @cached_property
     def alternatives(self) -> list[Alternative]:
-        """Whoever has just cut a search short does not want to wait for these."""
+        """They are left out if the search was just stopped, since the user then does not want to wait."""
         search = self.plan.search
         return [] if search and search.seconds and search.was_stopped else alternatives(self.plan)
 

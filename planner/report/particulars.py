@@ -21,7 +21,7 @@ def stage_chunks(plan: Plan) -> list[tuple[Chunk, ...]]:
 
 
 def layer_count(plan: Plan, chunks: Iterable[Chunk]) -> int:
-    """Embeddings and heads apart."""
+    """Count the layers, without embeddings and heads."""
     return sum(layer.block.role == "layer" for c in chunks for layer in plan.graph.layers[c.start : c.stop])
 
 
@@ -30,7 +30,7 @@ def recomputed_count(plan: Plan, chunks: Iterable[Chunk], modes: tuple[str, ...]
 
 
 def particulars(plan: Plan) -> dict[str, str]:
-    """Lists run over the stages."""
+    """Describe in words what the plan's label leaves out. Each list has an item for each stage."""
     stages, layout, mesh = stage_chunks(plan), plan.layout, plan.mesh
     recomputed = [
         f"{_runs(counts)} ({mode})"
@@ -53,7 +53,7 @@ def particulars(plan: Plan) -> dict[str, str]:
 
 
 def _devices(plan: Plan) -> str:
-    """On a mixed cluster, they are the reason for uneven stages."""
+    """Name each stage's devices. On a mixed cluster, they are the reason for uneven stages."""
     cluster, stages = plan.cluster, plan.layout.pp
     if stages == 1 or len(cluster.device_kinds(0, cluster.devices)) == 1:
         return ""
@@ -64,7 +64,7 @@ def _devices(plan: Plan) -> str:
 
 
 def _runs(values: Iterable[object]) -> str:
-    """7, 8 x14, 7; or just 8, if all are alike."""
+    """Shorten a list by its repeats, as in `7, 8 x14, 7`. If all items are alike, give just one."""
     runs = [(value, len(list(run))) for value, run in groupby(values)]
     if len(runs) == 1:
         return str(runs[0][0])
@@ -72,7 +72,7 @@ def _runs(values: Iterable[object]) -> str:
 
 
 def _op_layouts(plan: Plan) -> dict[str, str]:
-    """How many ops differ from the standard layout on the same mesh, and a line for each of the largest."""
+    """Count the ops that differ from the standard layout on the same mesh, and describe the largest."""
     searched = [chunk for chunk in plan.chunks if chunk.sharding.searched]
     if not searched:
         return {"Op layouts": "standard"}

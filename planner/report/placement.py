@@ -29,7 +29,7 @@ def device_groups(plan: Decisions) -> list[DeviceGroup]:
 
 
 def reach(plan: Decisions, role: str) -> str:
-    """The groups of a role tile runs of consecutive ranks. They stay inside whatever those runs tile."""
+    """Find the smallest part of the cluster that holds each group of this role."""
     mesh, cluster = plan.mesh, plan.cluster
     run = max((mesh.stride(axis) * mesh.sizes[axis] for axis in mesh.axes(role)), default=1)
     if all(group.devices_per_node % run == 0 for group in cluster.node_groups):
@@ -41,7 +41,7 @@ def reach(plan: Decisions, role: str) -> str:
 
 
 def node_of(cluster: Cluster, rank: int) -> tuple[int, range]:
-    """The number of the node that holds a rank, and all of that node's ranks."""
+    """Give the number of the node that holds a rank, and all of that node's ranks."""
     group, first_rank, first_node = next(span for span in cluster.spans() if rank < span[1] + span[0].devices)
     index = (rank - first_rank) // group.devices_per_node
     start = first_rank + index * group.devices_per_node

@@ -104,14 +104,14 @@ def training_line(report: Report) -> str:
 
 
 def error_range(plan: Plan, value: float, show: Callable[[float], str]) -> str:
-    """Of a figure that is proportional to the step time."""
+    """Give the error range of a figure that is proportional to the step time."""
     low, high = (show(value * time_s / plan.estimate.step_time_s) for time_s in plan.estimate.error_range)
     figure, _, unit = low.partition(" ")
     return f"{figure if high.endswith(f' {unit}') else low} to {high}"
 
 
 def evidence(report: Report) -> dict[str, str]:
-    """How far the prediction can be trusted, what the search proved, and what the validation ran."""
+    """Say how far the prediction can be trusted, what the search proved, and what the validation ran."""
     plan, run = report.plan, report.training
     ranges = [f"{error_range(plan, plan.estimate.step_time_s, wording.seconds)} a step"]
     ranges += [error_range(plan, run.days, wording.days)] if run and run.days else []
@@ -162,7 +162,7 @@ def standard_table(report: Report) -> Table:
 
 
 def causes(plan: Plan) -> dict[str, float]:
-    """Those that take any time."""
+    """List the causes that take any time."""
     estimate = plan.estimate
     return {cause: s for cause, s in estimate.time_by_cause_s.items() if s > 1e-9 * estimate.step_time_s}
 
@@ -238,7 +238,7 @@ def groups_table(plan: Plan) -> Table:
 
 
 def main_block(plan: Plan) -> tuple[str, list[OpRow]]:
-    """The name and the ops of the block that takes the most time."""
+    """Give the name and the ops of the block that takes the most time."""
     graph = plan.graph
     blocks: dict[str, dict[str, OpRow]] = {}
     for row in sorted(plan.ops(), key=lambda row: -row.layers):
@@ -272,7 +272,7 @@ def ops_table(block: str, rows: Sequence[OpRow]) -> Table:
 
 
 def _unbroken(items: Sequence[str]) -> str:
-    """A list that wraps only between its items."""
+    """Join a list so that it wraps only between its items."""
     return ", ".join(item.replace(" ", "\N{NO-BREAK SPACE}") for item in items)
 
 

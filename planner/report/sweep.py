@@ -180,7 +180,7 @@ def _common_batch(graph: Graph, clusters: Sequence[Cluster], request: Request) -
 
 
 def _with_default_batch(result: Plan | ValueError) -> Plan | ValueError:
-    """The search was given the global batch, but not by the user."""
+    """Mark the global batch as a default, since the search was given it by the sweep and not by the user."""
     if not isinstance(result, Plan):
         return result
     return replace(result, job=replace(result.job, defaulted=("global_batch", *result.job.defaulted)))

@@ -19,7 +19,7 @@ class Table(NamedTuple):
 
     @property
     def numeric(self) -> list[bool]:
-        """For each column, whether it holds figures, which are set flush right."""
+        """Tell for each column whether it holds figures, which are set flush right."""
         return [all(_FIGURE.fullmatch(row[at]) for row in self.rows) for at in range(len(self.header))]
 
     def __rich__(self) -> table.Table:
@@ -32,7 +32,7 @@ class Table(NamedTuple):
 
 
 def facts(pairs: dict[str, str]) -> table.Table:
-    """Labelled lines for the terminal."""
+    """Lay out labelled lines for the terminal."""
     grid = table.Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")

@@ -56,7 +56,7 @@ def plan_screen(report: Report) -> Group:
 
 
 def _bars(title: str, parts: Mapping[str, tuple[str, float]], colour: str) -> table.Table:
-    """`parts` has each label's figure, as text and as a number."""
+    """Draw a bar for each label of `parts`, which has each figure as text and as a number."""
     grid = table.Table("", "", "", "", box=None, show_header=False, pad_edge=False, padding=(0, 0, 0, 1))
     grid.title, grid.title_justify = Text(title, "bold"), "left"
     grid.columns[1].justify = grid.columns[2].justify = "right"

@@ -28,7 +28,7 @@ class Timeline(NamedTuple):
 
 
 def timeline(plan: Plan, spans_a_stage: int) -> Timeline:
-    """Of about this many spans a stage at most, but long enough for the pipeline to fill."""
+    """Lay out a step in at most about this many spans a stage, but enough for the pipeline to fill."""
     stages, costs = plan.layout.pp, plan.estimate.simulation.chunks
     overlap = plan.engine.transfer_overlap(plan.schedule)
     schedule = SCHEDULES[plan.schedule].table

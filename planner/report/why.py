@@ -46,7 +46,7 @@ def _is_much_faster(plan: Plan, alternative: Alternative) -> bool:
 
 
 def _rank(plan: Plan, alternative: Alternative) -> tuple[int, float]:
-    """What an engineer would ask about first."""
+    """Order the alternatives by what an engineer would ask about first."""
     ours, theirs = plan.estimate, alternative.plan.estimate
     if not ours.safe:
         return (0, theirs.step_time_s) if theirs.safe else (1, theirs.peak_memory_gib)
@@ -81,7 +81,7 @@ def bottleneck(plan: Plan) -> str:
 
 
 def _verdict(plan: Plan, alternative: Alternative) -> str:
-    """The rest of a sentence that starts with the change."""
+    """Give the rest of a sentence that starts with the change."""
     ours, theirs = plan.estimate, alternative.plan.estimate
     ratio = theirs.step_time_s / ours.step_time_s
     change, memory = wording.change(theirs.step_time_s, ours.step_time_s), wording.gib(theirs.peak_memory_gib)
@@ -110,7 +110,7 @@ def _verdict(plan: Plan, alternative: Alternative) -> str:
 
 
 def _need(estimate: Estimate) -> str:
-    """Of a plan that does not fit. Rounded, a small excess would read as the limit itself."""
+    """Say how much a plan that does not fit needs. If rounded, a small excess would read as the limit itself."""
     memory = wording.gib(estimate.peak_memory_gib)
     if memory != wording.gib(estimate.memory_limit_gib):
         return memory
@@ -118,7 +118,7 @@ def _need(estimate: Estimate) -> str:
 
 
 def main_difference(plan: Plan, other: Plan) -> tuple[str, float]:
-    """The cause that does most to make `other` slower, or faster if it is that, and the time that it adds."""
+    """Find the cause that does most to make `other` slower or faster, and the time that it adds."""
     ours, theirs = plan.estimate, other.estimate
     added = [(cause, time_s - ours.time_by_cause_s[cause]) for cause, time_s in theirs.time_by_cause_s.items()]
     return (max if theirs.step_time_s >= ours.step_time_s else min)(added, key=lambda pair: pair[1])

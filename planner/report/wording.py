@@ -29,13 +29,13 @@ KINDS = {
 
 
 def number(value: float) -> str:
-    """Three significant digits: a prediction has no more."""
+    """Round to three significant digits, since a prediction has no more."""
     rounded = float(f"{value:.3g}")
     return f"{rounded:,.{max(0, 2 - floor(log10(abs(rounded))))}f}" if value else "0"
 
 
 def _scaled(value: float, units: dict[str, float]) -> str:
-    """`units` run from the largest down."""
+    """Write a value in the largest unit that it reaches. `units` run from the largest down."""
     unit = next((unit for unit, size in units.items() if float(f"{abs(value):.3g}") >= size), [*units][-1])
     return number(value / units[unit]) + unit
 
@@ -59,7 +59,7 @@ def gib(size_gib: float) -> str:
 
 
 def amount(count: float) -> str:
-    """8.03B, or 59,200."""
+    """Write a count, such as 8.03B or 59,200."""
     if count < 1000 and count == round(count):
         return f"{count:.0f}"
     return _scaled(count, {"T": 1e12, "B": 1e9, "M": 1e6}) if count >= 999_500 else number(count)
@@ -70,7 +70,7 @@ def flops(count: float) -> str:
 
 
 def tidy(figure: str) -> str:
-    """Without the zeros that end its decimals, for a figure that is exact: 5 s, not 5.00 s."""
+    """Drop the zeros that end the decimals of an exact figure, so that 5.00 s becomes 5 s."""
     return re.sub(r"(?:(\.\d*[1-9])|\.)0+(?!\d)", r"\1", figure)
 
 
@@ -79,7 +79,7 @@ def share(fraction: float) -> str:
 
 
 def change(new: float, old: float) -> str:
-    """+38%, or +0.4% where it is small."""
+    """Write a relative change, such as +38%, or +0.4% where it is small."""
     ratio = new / old - 1
     return f"{ratio:+.{0 if abs(ratio) >= 0.0995 else 1}%}" if abs(ratio) >= 0.0005 else "same"
 
@@ -105,5 +105,5 @@ def capitalized(text: str) -> str:
 
 
 def pattern(name: str) -> str:
-    """A name that stands for all the repeats of a block, as `--pin` takes it."""
+    """Give a name that stands for all the repeats of a block, as `--pin` takes it."""
     return name.replace("{i}", "*")

@@ -132,7 +132,8 @@ def speed_findings(plan: Plan, step_time_s: float) -> list[str]:
         lines.append(f"One cause would account for it: {phrases[0]}. {found[0][0].check}.")
     waiting = f"a wait of {wording.seconds(step_time_s - predicted_s)} in each step, as for the data loader"
     lead = "It could also be" if found else "No slow link or GPU would account for it alone. Look for"
-    return [*lines, f"{lead} {', or '.join([*phrases[1:], waiting])}."]
+    others = ", or ".join([*phrases[1:], waiting])
+    return [*lines, f"{lead} {others}. Also check that --cluster describes the hardware that ran the job."]
 
 
 def _fraction(share: float) -> str:

@@ -27,6 +27,7 @@ from planner.reviewing.edits import in_sentence
 from planner.reviewing.files import Files
 from planner.reviewing.settling import Circumstances, Settled, open_keys, read
 from planner.search.errors import NoPlanFitsError
+from planner.trainers import engine_named
 from planner.trainers.reading.documents import Document
 from planner.trainers.reading.reading import DEVICES, MODEL, Reading
 
@@ -242,6 +243,7 @@ def _advise(
         key: value
         for key, value in settled.keys.items()
         if not SWITCHES[key].searchable and SWITCHES[key].scope is not Scope.LAYOUT and key != "passes"
+        if SWITCHES[key].scope is not Scope.TRAINER or engine_named(engine).takes(key, value)
     }
     held |= {"engine": engine, **search_keys, **circumstances.given, "headroom": changer.headroom, "top": 1}
     try:

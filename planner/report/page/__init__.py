@@ -40,5 +40,5 @@ def sweep_page(sweep: Sweep) -> str:
 
 
 def notebook_card(report: Report) -> str:
-    """The answer, the time and the memory, as a fragment whose styles touch nothing around it."""
+    """Show the answer, the time and the memory, as HTML whose styles touch nothing around it."""
     return _templates().get_template("card.html").render(report=report, plan=report.plan)

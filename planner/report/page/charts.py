@@ -30,7 +30,7 @@ class Tick(NamedTuple):
 
 
 def shown_stages(report: Report) -> list[Stage]:
-    """Evenly spread, and always with the fullest."""
+    """Choose stages that are evenly spread, and always the fullest one."""
     last = len(report.stages) - 1
     spread = {round(i * last / (_MAX_STAGES - 1)) for i in range(_MAX_STAGES)}
     return [report.stages[index] for index in sorted({*spread, report.fullest_stage.stage})]
@@ -90,7 +90,7 @@ class MeshRow(NamedTuple):
 
 
 def mesh(plan: Plan) -> tuple[list[int], list[MeshRow]]:
-    """The nodes that are shown, and a row for each role. They are the first and last nodes of each group."""
+    """Choose the nodes to show, which are the first and last of each group, and give a row for each role."""
     groups, cluster = device_groups(plan), plan.cluster
     touched = [list(dict(node_of(cluster, rank) for rank in group.ranks).items()) for group in groups]
     wanted = [nodes[at] for at in (0, 1, -1, *range(2, _MAX_NODES)) for nodes in touched if at < len(nodes)]
@@ -129,7 +129,7 @@ class Scatter(NamedTuple):
 
 
 def scatter(report: Report) -> Scatter:
-    """Step time against memory. Plans that are far off are left out, since they would squeeze the rest together."""
+    """Plot step time against memory. Far-off plans are left out, since they would squeeze the rest together."""
     plan, bottom = report.plan, 300
     limit_gib = plan.estimate.memory_limit_gib
     entries = [

@@ -222,7 +222,7 @@ def _read_old_releases(reading: Reading) -> None:
     kind = "Megatron-DeepSpeed" if given("deepspeed") else "an old release"
     reading.unread.append(
         f"{reading.source_of(marks[0])} is a flag of {kind}. The job is priced for today's Megatron-LM, "
-        "and no flag is suggested that the files lack"
+        "and edits use only the flags that the files show"
     )
 
 
@@ -240,6 +240,7 @@ def _spell(reading: Reading, plan: Decisions) -> Flags:
     if (connections := reading.given(folded(f"${_CONNECTIONS}"))) and (plan.chunks[0].zero < 2 or connections != 1):
         flags.setdefault(f"${_CONNECTIONS}", connections)
     if any(map(reading.given, _OLD_FLAGS)):
+        flags["train_micro_batch_size_per_gpu"] = plan.micro_batch  # DeepSpeed's JSON must agree with the flag
         return {name: value for name, value in flags.items() if folded(name) in reading.settings}
     if reading.given("num_virtual_stages_per_pipeline_rank") and flags.get("num-layers-per-virtual-pipeline-stage"):
         flags["num-virtual-stages-per-pipeline-rank"] = len(plan.chunks) // plan.degree("pp")

@@ -25,7 +25,7 @@ _SECTIONS = ("training.", "parallelism.", "activation_checkpoint.", "model.flavo
 _REPLICAS, _SHARDS = "parallelism.data_parallel_replicate_degree", "parallelism.data_parallel_shard_degree"
 _PARTS = "parallelism.module_fqns_per_model_part"
 _LOCAL_BATCH, _CONVERTERS = "training.local_batch_size", "model.converters"
-_LENGTH = "training.max_context_length"
+_LENGTH, _AC_OPTION = "training.max_context_length", "activation_checkpoint.selective_ac_option"
 _ASYNC_TP, _MODE = "parallelism.enable_async_tensor_parallel", "activation_checkpoint.mode"
 _TOKENS = {
     "micro_batch": "training.num_tokens_per_microbatch_per_dp_rank",
@@ -59,7 +59,7 @@ _RECIPE_DEFAULTS = _COMMON_DEFAULTS | {
     "activation_remat": "DefaultActivationRematConfig()",
     "model.local_compile_regions": "default",
 }
-_INCIDENTAL = ("quantize.linear.float8.filter_fqns", "activation_checkpoint.selective_ac_option")
+_INCIDENTAL = ("quantize.linear.float8.filter_fqns", _AC_OPTION)
 _COSTLY = (
     r"^(training\.enable_cpu_offload|optimizer\.early_step_in_backward|debug\.deterministic|training\.deterministic"
     r"|parallelism\.(disable_loss_parallel|pipeline_parallel_(schedule_csv|split_points)|fsdp_defer_gradient_reduction)"
@@ -165,10 +165,10 @@ def _restate_spellings(reading: Reading) -> None:
 
 def _read_older_releases(reading: Reading, is_whole: bool) -> None:
     """Read what differs before release 0.4."""
-    option, components = "activation_checkpoint.selective_ac_option", "compile.components"
+    components = "compile.components"
     has_toml = any(each.form == "toml" for each in reading.documents)
-    if reading.value("recompute") == "selective" and reading.text(option, "recompute", "2") != "op" and has_toml:
-        said = reading.source_of(option) or "selective_ac_option is left at 2, and so"
+    if reading.value("recompute") == "selective" and reading.text(_AC_OPTION, "recompute", "2") != "op" and has_toml:
+        said = reading.source_of(_AC_OPTION) or "selective_ac_option is left at 2, and so"
         reading.unread.append(f'{said} recomputes whole layers at that interval, which is priced as "op" is')
     if is_whole and _MODE not in reading.settings and not (has_toml or reading.given(IS_WHOLE)):
         reading.assume("recompute", "none", "the log does not announce any")
@@ -287,6 +287,10 @@ def _spell(reading: Reading, exported: Callable[[Decisions], Flags], plan: Decis
         flags["compile.enable"] = True  # it refuses async TP without
     if flags.get("compile.enable") and "model" not in reading.text("compile.components", "compile", "model"):
         flags["compile.components"] = [*names_in(reading.given("compile.components")), "model"]
+    if flags and (option := reading.given(_AC_OPTION)):
+        flags.setdefault(_AC_OPTION, option)  # it does no harm beside another mode
+    if any(_MOVED.match(setting.name) for setting in reading.settings.values()):
+        flags = {name: value for name, value in flags.items() if name in reading.settings}  # its sections differ
     if not reading.given(_PARTS):
         flags = {name: value for name, value in flags.items() if _rename(name) != _PARTS}
     return flags

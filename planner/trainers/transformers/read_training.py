@@ -11,6 +11,8 @@ _DPO = r"(\w*[._])*dpo(_\w+)?(\.py)?|DPOConfig"
 _OTHER_OBJECTIVES = r"(\w*[._])*(grpo|ppo|kto|orpo|rloo|reward)(_\w+)?(\.py)?|(ORPO|KTO|GRPO|RLOO|Reward)Config"
 _ADAMS = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
 _ADAMS_IN_8_BITS = ("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
+# A log prints the names of an enum's members, of which these differ from their values.
+_PRINTED_OPTIMIZERS = {"adamw_bnb": "adamw_bnb_8bit", "paged_adamw": "paged_adamw_32bit"}
 
 
 def read(reading: Reading, dialect: Dialect) -> None:
@@ -38,6 +40,7 @@ def _read_precision(reading: Reading) -> None:
 
 def _read_optimizer(reading: Reading, name: str) -> None:
     kind = reading.text(name, "optimizer").removeprefix("optimizernames.")
+    kind = _PRINTED_OPTIMIZERS.get(kind, kind)
     if kind in (*_ADAMS, *_ADAMS_IN_8_BITS):
         reading.state("optimizer", "adamw", name)
         reading.state("fused_optimizer", "fused" in kind or "paged_adamw_32bit" in kind, name)

@@ -14,7 +14,16 @@ from planner.trainers.reading.launchers import read_devices
 from planner.trainers.reading.logs import NUMBER, number
 from planner.trainers.reading.reading import DEVICES, MODEL, Reader, Reading, Speller, names_in
 from planner.trainers.transformers import read_training
-from planner.trainers.transformers.dialects import AXOLOTL, DIALECTS, LLAMA_FACTORY, NAMES, TRAINER, TRL, Dialect
+from planner.trainers.transformers.dialects import (
+    AXOLOTL,
+    DIALECTS,
+    LLAMA_FACTORY,
+    LLAMA_FACTORY_V1,
+    NAMES,
+    TRAINER,
+    TRL,
+    Dialect,
+)
 from planner.trainers.transformers.flags import FLAGS
 from planner.trainers.transformers.limits import uses_liger
 from planner.trainers.transformers.read_script import CHECKPOINTING, script_document
@@ -85,7 +94,7 @@ def _in_its_section(document: Document) -> Document:
 
 
 def read_trainer(engine: str, documents: Sequence[Document]) -> tuple[Reading, Dialect | None]:
-    """Read all but the sharding. The dialect is None if no document has the Trainer's own arguments."""
+    """Read all settings but FSDP's and DeepSpeed's. The dialect is None if no document has the Trainer's arguments."""
     found = {each: dialect for each in documents if each.form != "log" and (dialect := _dialect_of(each))}
     dialect = next((each for each in DIALECTS if each in found.values()), None)
     names = dialect or TRAINER
@@ -105,12 +114,12 @@ def read_trainer(engine: str, documents: Sequence[Document]) -> tuple[Reading, D
             reading.assume(key, names.defaults[key], f"the default of {names.name}")
     if targets := [each for each in reading.documents if each in found and each.values] or reading.documents[-1:]:
         target = max(targets, key=lambda each: len(each.values))
-        reading.spellers.append(Speller(target, lambda plan: _spell(reading, names, plan)))
+        reading.spellers.append(Speller(target, lambda plan: _spell(reading, names, target, plan)))
     return reading, dialect
 
 
 def _exported_flags(rename: Callable[[str], str]) -> FlagTable:
-    """The export's table, without the name of the file that starts each path."""
+    """Give the export's table of flags, without the name of the file that starts each path."""
 
     def own(path: str) -> str:
         return rename(folded(path.partition(".")[2]))
@@ -195,7 +204,8 @@ def _read_fsdp(reading: Reading, dialect: Dialect | None) -> None:
         reading.not_modelled("fsdp_config.auto_wrap_policy", "each layer is taken to be a unit of its own")
 
 
-def _spell(reading: Reading, dialect: Dialect, plan: Decisions) -> Flags:
+def _spell(reading: Reading, dialect: Dialect, target: Document, plan: Decisions) -> Flags:
+    """Write a plan as the dialect's settings, with FSDP's in whichever spelling the files use."""
     job, zero = plan.job, plan.chunks[0].zero
     values = {key: value for key, value in job.switches if key in dialect.flags.rows}
     if "fused_kernels" in values and "loss_kernel" not in values:  # one setting turns on Liger's layers and its loss
@@ -220,7 +230,8 @@ def _spell(reading: Reading, dialect: Dialect, plan: Decisions) -> Flags:
             )
     if reading.given("fsdp_config.offload_params") is not None:
         flags["fsdp_config.offload_params"] = "parameters" in job.value("offload")
-    flags["accelerator_config.gradient_accumulation_kwargs.sync_each_batch"] = job.value("sync_each_batch")
+    if dialect is not LLAMA_FACTORY_V1 and target.form in ("yaml", "json"):  # no flag can reach into that section
+        flags["accelerator_config.gradient_accumulation_kwargs.sync_each_batch"] = job.value("sync_each_batch")
     return flags
 
 

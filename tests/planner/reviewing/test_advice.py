@@ -122,6 +122,19 @@ def test_an_old_megatron_is_advised_no_flag_that_it_may_lack():
     )
 
 
+def test_an_old_job_file_of_torchtitan_is_advised_no_section_that_its_release_lacks():
+    text = "[model]\nname = 'qwen3'\nflavor = '0.6B'\n[training]\ntensor_parallel_degree = 2\ncompile = false\n"
+    Path("a.toml").write_text(text)
+    assert edits_for("a.toml", "8xH100", tp_overlap=True) == "set `compile = true` under [training]"
+
+
+def test_the_best_plan_leaves_out_a_switch_that_only_the_generic_engine_priced():
+    text = "base_model: Qwen/Qwen2.5-0.5B\ndeepspeed: zero.json\ncontext_parallel_size: 2\noptimizer: adamw_8bit\n"
+    Path("a.yml").write_text(f"{text}micro_batch_size: 2")
+    result = planner.review("a.yml", cluster="2xA100")
+    assert (result.plan.job.engine, result.best.job.engine) == ("generic", "deepspeed")
+
+
 def test_a_recipe_is_advised_assignments_that_give_what_was_promised(no_search):
     text = Path("recipe.py.txt").read_text().replace("def base():", 'def base():\n    build_model_config("0.6B")')
     text = "from torchtitan.models.qwen3 import build_model_config\n" + text.replace(

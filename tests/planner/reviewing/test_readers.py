@@ -358,6 +358,11 @@ def test_a_log_that_shows_adapters_is_not_priced_as_full_training(review):
     assert (result.measured.step_time_s, result.measured.memory_gib) == (2, 3.5)
 
 
+def test_the_arguments_that_the_trainer_prints(review):
+    log = "Training/evaluation parameters TrainingArguments(\nbf16=True,\noptim=OptimizerNames.ADAMW_BNB,\nseed=42,\n)"
+    holds(review(a_log=log), precision="bf16", moment_dtype="int8")
+
+
 def test_a_backend_of_accelerate_that_is_not_modelled_is_listed(review):
     assert review(a_yaml="distributed_type: XLA").unread == [
         "distributed_type: XLA is not modelled: it is priced as DDP"
