@@ -4,6 +4,7 @@ from planner.ops import (
     attention,
     contraction,
     elementwise,
+    indexer,
     indexing,
     mixers,
     movement,
@@ -11,6 +12,7 @@ from planner.ops import (
     opaque,
     random_numbers,
     reduction,
+    rotary,
     routing,
     spatial,
 )
@@ -21,6 +23,7 @@ __all__ = [
     "attention",
     "contraction",
     "elementwise",
+    "indexer",
     "indexing",
     "mixers",
     "movement",
@@ -28,6 +31,7 @@ __all__ = [
     "opaque",
     "random_numbers",
     "reduction",
+    "rotary",
     "routing",
     "spatial",
 ]

@@ -1,6 +1,6 @@
-"""Attention and rotary positions.
+"""Attention.
 
-Attention's attributes: `causal`, `window` (how far back a query sees), `scale`, `softcap`, `alibi`, `dropout`,
+Its attributes are `causal`, `window` (how far back a query sees), `scale`, `softcap`, `alibi`, `dropout`,
 `layout`, `flash` (false for a kernel that keeps the probabilities) and `sinks` (the fourth input is no mask, but each
 head's score for attending to nothing). If `chunked`, the sequence is divided into windows, and a query sees only its
 own. If `sparse`, the fourth input lists the keys that each query sees.
@@ -20,11 +20,10 @@ from costmodel.columns import Number
 from costmodel.records import DTYPE_BYTES, Kernel
 from planner.graph.caching import cached_on_owner
 from planner.graph.ir import FLOAT, Array, Node, Tensor
-from planner.ops.elementwise import dropout_gain, keep_mask, sum_to
+from planner.ops.elementwise import sum_to
 from planner.ops.local_op import LocalOp
 from planner.ops.op import Attrs, Gradient, Unfused, Work, define
-from spmd_rules import ShardingError
-from spmd_rules.notation import Shape, declare, rule_of
+from planner.ops.random_numbers import dropout_gain, keep_mask
 from spmd_rules.rule import Dims, Rule
 
 _HIDDEN = -1e300  # a masked score; finite, so that a row with no visible key stays a number
@@ -124,9 +123,10 @@ def _attention_gradient(local_op: LocalOp, dy: Array, q: Array, k: Array, v: Arr
 
 def merge_attention(local_op: LocalOp, a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
     """(result, log-sum-exp) over two sets of keys, from those over each."""
-    log_total = np.logaddexp(a[1], b[1])
-    shares = [_heads_first(local_op, np.exp(part[1] - log_total)[..., None]) for part in (a, b)]
-    return a[0] * shares[0] + b[0] * shares[1], log_total
+    (result_a, log_a), (result_b, log_b) = a, b
+    log_total = np.logaddexp(log_a, log_b)
+    share_a, share_b = (_heads_first(local_op, np.exp(log - log_total)[..., None]) for log in (log_a, log_b))
+    return result_a * share_a + result_b * share_b, log_total
 
 
 def _residuals(rule: Rule, attrs: Attrs) -> list[tuple[Dims, str]]:
@@ -153,15 +153,8 @@ def without_flash(node: Node) -> Node:
 
 
 def _flops(local_op: LocalOp) -> float:
-    return (
-        2.0
-        * local_op.size("b")
-        * local_op.size("kv")
-        * local_op.size("g")
-        * local_op.size("s")
-        * local_op.size("t")
-        * (local_op.size("d") + local_op.size("e"))
-    )
+    per_feature = prod(map(local_op.size, ("b", "kv", "g", "s", "t")), start=2.0)
+    return per_feature * (local_op.size("d") + local_op.size("e"))
 
 
 def _reaches(local_op: LocalOp) -> list[float]:
@@ -239,120 +232,4 @@ define(
     knows_positions=True,
     # Without a flash kernel, there are a scale, a mask and a softmax between the two products.
     unfused=Unfused(launches=3, passes=2.5),
-)
-
-
-@rule_of("top_keys")
-def _top_keys_rule(shapes: list[Shape], k: int) -> Rule:
-    """DeepSeek's indexer: queries, keys that all heads share, and each query head's weight.
-
-    It yields, for each query, the k keys up to its own with the highest sum of weight x relu(query . key), and then -1.
-    """
-    return declare("b s h d, b t d, b s h -> b s n", shapes, whole="t h d n", sizes={"n": k}, no_gradient=(0, 1, 2))
-
-
-def _top_keys(local_op: LocalOp, q: Array, k: Array, weights: Array) -> Array:
-    queries, keys = local_op.index(local_op.node.labels("s"))[:, None], local_op.index(local_op.node.labels("t"))
-    scores = np.einsum("bsht,bsh->bst", np.maximum(np.einsum("bshd,btd->bsht", q, k), 0), weights)
-    scores = np.where(keys <= queries, scores, -np.inf)[..., np.argsort(keys)]  # so that ties go the same way anywhere
-    best = np.argsort(-scores, axis=-1, kind="stable")[..., : local_op.size("n")]
-    padding = [(0, 0), (0, 0), (0, local_op.size("n") - best.shape[-1])]
-    return np.pad(np.where(best <= queries, best, -1), padding, constant_values=-1)
-
-
-def _top_keys_flops(local_op: LocalOp) -> float:
-    return 2.0 * prod([local_op.size(label) for label in "bshtd"])
-
-
-def _top_keys_work(local_op: LocalOp, nbytes: float) -> list[Kernel]:
-    """One kernel sums the heads' causal scores, and another reads them to pick the best."""
-    batch, heads, s, t, d = (local_op.size(label) for label in "bhstd")
-    scores_nbytes = batch * s * t / 2 * DTYPE_BYTES["fp32"]
-    dtype = local_op.shape_env.dtype(local_op.node.inputs[0])
-    return [
-        Kernel("matmul", _top_keys_flops(local_op) / 2, nbytes + scores_nbytes, dtype, (batch, s * heads, t, d)),
-        Kernel("memory", 0.0, scores_nbytes + local_op.output_nbytes[0], dtype),
-    ]
-
-
-define(
-    "top_keys",
-    _top_keys,
-    [],
-    work=_top_keys_work,
-    flops=_top_keys_flops,
-    unmasked=lambda local_op: 0.5,
-    dtype=lambda *_: "int64",
-    knows_positions=True,
-)
-
-
-@rule_of("rotary")
-def _rotary_rule(
-    shapes: list[Shape],
-    frequencies: Any,
-    gain: Any = 1.0,
-    interleaved: bool = False,
-    start: int = 0,
-    short_length: Any = None,
-    long_frequencies: Any = None,
-    stretch: Any = None,
-) -> Rule:
-    """x as [batch, seq, heads, d]. From `start`, 2 * len(frequencies) features turn, in halves or `interleaved` pairs.
-
-    A sequence longer than `short_length` takes the `long_frequencies`, or has them slowed by dynamic NTK's `stretch`.
-    A second input, [seq, axes], gives each token's place in a grid, whose axes share out the frequencies.
-    """
-    lists = frequencies["by_repeat"] if isinstance(frequencies, dict) else [frequencies]
-    if any(start + 2 * len(one) > shapes[0][-1] for one in lists):
-        raise ShardingError(f"a head of {shapes[0][-1]} features has room for half as many frequencies")
-    notation = f"b s h d{', s a' * len(shapes[1:2])} -> b s h d"
-    return declare(notation, shapes, whole="d a", fixed="a", linear=((0,),), no_gradient=(1,) * len(shapes[1:2]))
-
-
-def rotary_rates(local_op: LocalOp) -> Any:
-    short, length = local_op.attr("short_length"), local_op.full_count(local_op.node.labels("s"))
-    if not short or length <= short:
-        return np.array(local_op.attr("frequencies"))
-    frequencies = np.array(local_op.attr("long_frequencies") or local_op.attr("frequencies"))
-    return frequencies / (1 + (local_op.attr("stretch") or 0) * (length / short - 1)) ** np.linspace(
-        0, 1, len(frequencies)
-    )
-
-
-def axis_of_each(frequencies: int, axes: int) -> Array:
-    return np.arange(frequencies) * axes // frequencies
-
-
-def _turn(local_op: LocalOp, x: Array, direction: int, *grid: Array) -> Array:
-    # A miniature's head is narrower than the attributes expect: as many pairs turn as it has room for.
-    start = min(local_op.attrs.get("start", 0), x.shape[-1] - 2)
-    frequencies = rotary_rates(local_op)[: (x.shape[-1] - start) // 2]
-    places = grid[0] if grid else local_op.index(local_op.node.labels("s"))[:, None]
-    angles = direction * places[:, None, axis_of_each(len(frequencies), places.shape[1])] * frequencies
-    cos, sin, n = (
-        np.cos(angles) * local_op.attr("gain", 1.0),
-        np.sin(angles) * local_op.attr("gain", 1.0),
-        angles.shape[-1],
-    )
-    pairs = (
-        (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if local_op.attrs.get("interleaved") else (slice(n), slice(n, 2 * n))
-    )
-    y = x.copy()
-    turning = y[..., start:]
-    a, b = turning[..., pairs[0]], turning[..., pairs[1]]
-    turning[..., pairs[0]], turning[..., pairs[1]] = a * cos - b * sin, b * cos + a * sin
-    return y
-
-
-def _turn_back(local_op: LocalOp, dy: Array, *grid: Array) -> Array:
-    return _turn(local_op, dy, -1, *grid)
-
-
-define(
-    "rotary",
-    lambda local_op, x, *grid: _turn(local_op, x, 1, *grid),
-    lambda node: [Gradient((0,), _turn_back, tuple(range(1, len(node.inputs))))],
-    # Negate a half, join the halves, and add two products.
-    unfused=Unfused(launches=5, passes=5),
 )

@@ -1,14 +1,13 @@
 """Ops that treat each element by itself."""
 
 import math
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cluster_specs.inputs.errors import InputError
-from planner.graph.ir import FLOAT, INDEX, Array, Node
+from planner.graph.ir import FLOAT, Array, Node
 from planner.ops.local_op import LocalOp
 from planner.ops.op import Gradient, define
 
@@ -83,7 +82,7 @@ def sum_to(gradient: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _wins(a: Array, b: Array) -> Any:
-    return (a > b) + 0.5 * (a == b)
+    return np.select([a > b, a == b], [1.0, 0.5])
 
 
 # op: (function, and for each input the inputs that its gradient reads and that gradient; None passes it on as it is)
@@ -134,7 +133,7 @@ for _name in ("logical_and", "logical_or", "logical_not"):
     _define_predicate(_name)
 
 
-def _requires(attribute: str, valid: Callable[[Any], bool], what: str) -> Callable[..., dict[str, Any]]:
+def requires_attribute(attribute: str, valid: Callable[[Any], bool], what: str) -> Callable[..., dict[str, Any]]:
     def check(shapes: Any, attrs: dict[str, Any]) -> dict[str, Any]:
         if attribute not in attrs or not valid(attrs[attribute]):
             raise InputError(f"the attribute {attribute!r} must be {what}, not {attrs.get(attribute)!r}")
@@ -147,7 +146,7 @@ def _define_with_number(name: str, kernel: Callable[[Array, float], Any], gradie
     def dtype(dtypes: Any, attrs: Any) -> str:
         return str(dtypes[0] if dtypes[0] != "int64" or isinstance(attrs["by"], int) else FLOAT)
 
-    prepare = _requires("by", lambda by: isinstance(by, int | float | dict), "a number")
+    prepare = requires_attribute("by", lambda by: isinstance(by, int | float | dict), "a number")
     define(name, lambda s, x: kernel(x, s.attr("by")), [gradient], dtype=dtype, prepare=prepare, elementwise=True)
 
 
@@ -164,49 +163,6 @@ define(
     _cast,
     [Gradient((0,), lambda local_op, dy: dy.copy())],
     dtype=lambda dtypes, attrs: attrs["to"],
-    prepare=_requires("to", lambda to: to in (FLOAT, "fp32", "int64", "bool"), "float, fp32, int64 or bool"),
-    elementwise=True,
-)
-
-
-def uniform_draws(local_op: LocalOp, labels: tuple[str, ...], stream: str = "") -> Array:
-    """Numbers from 0 to below 1: a hash (SplitMix64's finaliser) of seed, step, op, layer and global index."""
-    rng_context = local_op.rng_context
-    name = local_op.node.name.replace(INDEX, rng_context.layer)
-    key = zlib.crc32(f"{rng_context.seed} {rng_context.step} {name}{stream}".encode())
-    bits = (local_op.element_index(labels).astype(np.uint64) + np.uint64(key << 32)) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
-    return np.asarray((bits >> np.uint64(40)) / 2**24)
-
-
-def keep_mask(local_op: LocalOp, labels: tuple[str, ...], rate: float) -> Array:
-    """Which elements dropout keeps."""
-    if not local_op.rng_context.dropout:
-        return np.ones(local_op.count(labels), dtype=bool)
-    return uniform_draws(local_op, labels) >= rate
-
-
-def dropout_gain(local_op: LocalOp, rate: float) -> float:
-    return 1 / (1 - rate) if local_op.rng_context.dropout else 1.0
-
-
-def _dropout(local_op: LocalOp, x: Array) -> tuple[Array, Array]:
-    mask = keep_mask(local_op, local_op.node.rule.input_labels[0], local_op.attrs["rate"]).reshape(x.shape)
-    return x * mask * dropout_gain(local_op, local_op.attrs["rate"]), mask
-
-
-define(
-    "dropout",
-    _dropout,
-    [
-        Gradient(
-            (0,),
-            lambda local_op, dy, mask: dy * mask * dropout_gain(local_op, local_op.attrs["rate"]),
-            reads_outputs=(1,),
-        )
-    ],
-    residuals=lambda rule, attrs: [(rule.outputs[0], "bool")],
-    prepare=_requires("rate", lambda rate: isinstance(rate, int | float) and 0 <= rate < 1, "from 0 to below 1"),
+    prepare=requires_attribute("to", lambda to: to in (FLOAT, "fp32", "int64", "bool"), "float, fp32, int64 or bool"),
     elementwise=True,
 )

@@ -14,7 +14,7 @@ from costmodel.records import DTYPE_BYTES, Kernel
 from planner.graph.ir import Array, Node
 from planner.ops.elementwise import sigmoid, sum_to
 from planner.ops.local_op import LocalOp
-from planner.ops.op import Gradient, Work, define
+from planner.ops.op import Gradient, Work, define, streaming
 from spmd_rules import ShardingError
 from spmd_rules.notation import Shape, declare, rule_of
 from spmd_rules.rule import Rule
@@ -37,7 +37,8 @@ def _causal_conv_rule(shapes: list[Shape], silu: bool = False, dilation: int = 1
     """x as [batch, seq, channels], a weight as a depthwise `Conv1d` has it, and optionally a bias."""
     if dilation < 1:
         raise ShardingError(f"the dilation must be at least 1, not {dilation}")
-    return declare(f"b s c, c () k{', c' * len(shapes[2:3])} -> b s c", shapes, whole="s k", fixed="k")
+    bias = ", c" if len(shapes) > 2 else ""
+    return declare(f"b s c, c () k{bias} -> b s c", shapes, whole="s k", fixed="k")
 
 
 def _lags(local_op: LocalOp) -> list[int]:
@@ -67,11 +68,7 @@ def _causal_conv_gradient(local_op: LocalOp, dy: Array, x: Array, weight: Array,
     return dx, d_weight, *(dy.sum((0, 1)) for _ in bias)
 
 
-def _one_pass(local_op: LocalOp, nbytes: float) -> list[Kernel]:
-    return [Kernel("memory", 0.0, nbytes, local_op.dtype)]
-
-
-define("causal_conv", _causal_conv, _every_gradient(_causal_conv_gradient, _one_pass))
+define("causal_conv", _causal_conv, _every_gradient(_causal_conv_gradient, streaming()))
 
 
 def _for_each_head(local_op: LocalOp, x: Array) -> Array:

@@ -61,18 +61,25 @@ def _concat_gradients(node: Node) -> list[Gradient]:
 
 
 define("concat", _join, _concat_gradients)
-define("split", lambda s, x: _part(s, x, s.output_shapes), [Gradient((0,), _join)], view=True, rearranges=True)
+define(
+    "split",
+    lambda local_op, x: _part(local_op, x, local_op.output_shapes),
+    [Gradient((0,), _join)],
+    view=True,
+    rearranges=True,
+)
 
 
 def _drop_whole_axes(shapes: Sequence[tuple[int, ...]], attrs: dict[str, Any]) -> dict[str, Any]:
     """An axis that is taken whole may be cut or resized, and its bounds would then be wrong."""
-    columns = [attrs.get(key) or [] for key in ("axes", "starts", "ends")]
-    columns.append(attrs.get("steps") or [1] * len(columns[0]))
-    if len(set(map(len, columns))) > 1 or 0 in columns[3]:
+    axes, starts, ends = (attrs.get(key) or [] for key in ("axes", "starts", "ends"))
+    steps = attrs.get("steps") or [1] * len(axes)
+    if not len(axes) == len(starts) == len(ends) == len(steps) or 0 in steps:
         return attrs  # for the rule to refuse
-    indices = [range(shapes[0][axis]) for axis in axes_of(columns[0], len(shapes[0]))]
-    rows = [row for row, full in zip(zip(*columns), indices) if full[slice(*row[1:])] != full]
-    return {key: [row[i] for row in rows] for i, key in enumerate(("axes", "starts", "ends", "steps"))}
+    indices = [range(shapes[0][axis]) for axis in axes_of(axes, len(shapes[0]))]
+    sliced = [at for at, full in enumerate(indices) if full[starts[at] : ends[at] : steps[at]] != full]
+    bounds = {"axes": axes, "starts": starts, "ends": ends, "steps": steps}
+    return {key: [values[at] for at in sliced] for key, values in bounds.items()}
 
 
 def slice_window(local_op: LocalOp) -> tuple[slice, ...]:

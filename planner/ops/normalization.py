@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,18 +43,22 @@ define(
     ],
 )
 
-# A norm is told by the rows that it standardises, and by the shape in which its weights meet the input.
-Rows = Callable[[LocalOp], tuple[int, tuple[int, ...]]]
+
+class _Rows(NamedTuple):
+    """A norm standardises rows of this length, and its weights meet the input in this shape."""
+
+    length: int
+    weight_shape: tuple[int, ...]
 
 
-def _trailing(local_op: LocalOp) -> tuple[int, tuple[int, ...]]:
+def _trailing(local_op: LocalOp) -> _Rows:
     normed = local_op.input_shapes[0][_axis(local_op) :]
-    return prod(normed), normed
+    return _Rows(prod(normed), normed)
 
 
-def _groups(local_op: LocalOp) -> tuple[int, tuple[int, ...]]:
+def _groups(local_op: LocalOp) -> _Rows:
     _, channels, *space = local_op.input_shapes[0]
-    return channels // local_op.size("g") * prod(space), (channels, *[1] * len(space))
+    return _Rows(channels // local_op.size("g") * prod(space), (channels, *[1] * len(space)))
 
 
 def _row_means(x: Array) -> Any:
@@ -62,29 +66,31 @@ def _row_means(x: Array) -> Any:
     return x.sum(1, keepdims=True) / x.shape[1]
 
 
-def _define_norm(name: str, rows: Rows, centred: bool, unfused: Unfused | None = None) -> None:
+def _define_norm(name: str, rows: Callable[[LocalOp], _Rows], centred: bool, unfused: Unfused | None = None) -> None:
     """The attribute `offset` is added to the scale, for models that store it less one."""
 
     def standardise(local_op: LocalOp, x: Array) -> tuple[Array, Array]:
-        flat = x.reshape(-1, rows(local_op)[0])
+        flat = x.reshape(-1, rows(local_op).length)
         if centred:
             flat = flat - _row_means(flat)
         gain = (_row_means(flat * flat) + local_op.attrs.get("eps", 1e-5)) ** -0.5
         return flat * gain, gain
 
     def scaled(local_op: LocalOp, x: Array, weights: tuple[Array, ...]) -> Any:
-        return x * (weights[0].reshape(rows(local_op)[1]) + local_op.attrs.get("offset", 0.0)) if weights else x
+        return (
+            x * (weights[0].reshape(rows(local_op).weight_shape) + local_op.attrs.get("offset", 0.0)) if weights else x
+        )
 
     def forward(local_op: LocalOp, x: Array, *weights: Array) -> Any:
         y = scaled(local_op, standardise(local_op, x)[0].reshape(x.shape), weights)
-        return y + weights[1].reshape(rows(local_op)[1]) if len(weights) > 1 else y
+        return y + weights[1].reshape(rows(local_op).weight_shape) if len(weights) > 1 else y
 
     def backward(local_op: LocalOp, dy: Array, x: Array, *scale: Array) -> tuple[Array, ...]:
         unit, gain = standardise(local_op, x)
         du = scaled(local_op, dy, scale).reshape(unit.shape)
         dx = gain * (du - unit * _row_means(du * unit) - (_row_means(du) if centred else 0))
         terms = zip((dy * unit.reshape(x.shape), dy), local_op.input_shapes[1:])
-        return dx.reshape(x.shape), *(sum_to(term, rows(local_op)[1]).reshape(shape) for term, shape in terms)
+        return dx.reshape(x.shape), *(sum_to(term, rows(local_op).weight_shape).reshape(shape) for term, shape in terms)
 
     def gradients(node: Node) -> list[Gradient]:
         inputs = tuple(range(len(node.inputs)))

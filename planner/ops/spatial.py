@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,13 +23,17 @@ def window_ways(local_op: LocalOp) -> list[Window]:
     return windows(rank, attrs["kernel"], attrs.get("stride") or attrs["kernel"], attrs.get("padding", 0))
 
 
-def _sides(local_op: LocalOp) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape that the window moves over, and the one with an element for each of its steps.
+class _Sides(NamedTuple):
+    """The window moves over the shape `covered`, and the shape `steps` has an element for each of its steps."""
 
-    A transposed convolution is the input gradient of a plain one, so it has them the other way round.
-    """
+    covered: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+def _sides(local_op: LocalOp) -> _Sides:
+    """A transposed convolution is the input gradient of a plain one, so it has its sides the other way round."""
     given, result = local_op.input_shapes[0], local_op.output_shapes[0]
-    return (result, given) if local_op.node.op == "conv_transpose" else (given, result)
+    return _Sides(result, given) if local_op.node.op == "conv_transpose" else _Sides(given, result)
 
 
 def _padded(local_op: LocalOp, x: Array, value: float = 0.0) -> Array:
@@ -39,13 +43,14 @@ def _padded(local_op: LocalOp, x: Array, value: float = 0.0) -> Array:
 
 
 def _unpadded(local_op: LocalOp, x: Array) -> Array:
-    inside = [slice(way.before, way.before + size) for way, size in zip(window_ways(local_op), _sides(local_op)[0][2:])]
+    _, _, *space = _sides(local_op).covered
+    inside = [slice(way.before, way.before + size) for way, size in zip(window_ways(local_op), space)]
     return x[slice(None), slice(None), *inside]
 
 
 def _taps(local_op: LocalOp) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
     """For each place in the window: its index in the weight, and the elements of the padded input that it meets."""
-    ways, steps = window_ways(local_op), _sides(local_op)[1][2:]
+    ways, steps = window_ways(local_op), _sides(local_op).steps[2:]
     for tap in product(*(range(way.size) for way in ways)):
         starts = [at * way.dilation for at, way in zip(tap, ways)]
         met = [slice(start, start + way.stride * (n - 1) + 1, way.stride) for start, way, n in zip(starts, ways, steps)]
@@ -64,11 +69,11 @@ def _tap_matrices(local_op: LocalOp, weight: Array) -> Array:
 def _conv(local_op: LocalOp, x: Array, weight: Array) -> Any:
     padded = _padded(local_op, x)
     terms = (_tap_matrices(local_op, weight[tap]) @ _by_group(local_op, padded[met]) for tap, met in _taps(local_op))
-    return np.reshape(sum(terms), _sides(local_op)[1])
+    return np.reshape(sum(terms), _sides(local_op).steps)
 
 
 def _conv_input_gradient(local_op: LocalOp, dy: Array, weight: Array) -> Array:
-    dx = _padded(local_op, np.zeros(_sides(local_op)[0]))
+    dx = _padded(local_op, np.zeros(_sides(local_op).covered))
     for tap, met in _taps(local_op):
         dx[met] += (_tap_matrices(local_op, weight[tap]).swapaxes(1, 2) @ _by_group(local_op, dy)).reshape(
             dx[met].shape
@@ -86,7 +91,7 @@ def _conv_weight_gradient(local_op: LocalOp, dy: Array, x: Array) -> Array:
 
 
 def _as_matmul(local_op: LocalOp) -> dict[str, int]:
-    (batch, _, *space), (channels, *window) = _sides(local_op)[1], local_op.input_shapes[1]
+    (batch, _, *space), (channels, *window) = _sides(local_op).steps, local_op.input_shapes[1]
     return {"places": batch * prod(space), "out": channels // local_op.size("g"), "window": prod(window)}
 
 
@@ -148,9 +153,8 @@ def _max_pool_gradient(local_op: LocalOp, dy: Array, x: Array, y: Array) -> Arra
 
 
 def _window_counts(local_op: LocalOp) -> Any:
-    ones = _padded(
-        local_op, np.ones((1, 1, *local_op.input_shapes[0][2:])), float(local_op.attrs.get("count_padding", True))
-    )
+    padding = 1.0 if local_op.attrs.get("count_padding", True) else 0.0
+    ones = _padded(local_op, np.ones((1, 1, *local_op.input_shapes[0][2:])), padding)
     return sum(ones[met] for _, met in _taps(local_op))
 
 

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from planner.graph.caching import cached_on_owner
-from planner.ops.attention import alibi_slopes, axis_of_each, rotary_rates, score_scale
+from planner.ops.attention import alibi_slopes, score_scale
 from planner.ops.local_op import LocalOp
+from planner.ops.rotary import axis_of_each, rotary_rates
 from planner.runtime.kernels.table import KERNELS, positions, seeded
 from planner.runtime.kernels.tiles import Tile, tiles_of
 
