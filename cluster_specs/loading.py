@@ -219,7 +219,8 @@ def _device(spec: DeviceSpec, preset: Preset | None) -> Device:
     elif spec.memory and spec.memory_bandwidth and flops:
         base = Device("custom", spec.memory, spec.memory_bandwidth, ())
     else:
-        absent = [key for key in ("memory", "memory_bandwidth") if not getattr(spec, key)] + ["flops"] * (not flops)
+        needed = {"memory": spec.memory, "memory_bandwidth": spec.memory_bandwidth, "flops": flops}
+        absent = [key for key, value in needed.items() if not value]
         raise InputError(f"device: {' and '.join(absent)} missing. Add them, or start from one like 'preset: H100'.")
     return replace(
         base,

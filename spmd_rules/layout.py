@@ -23,10 +23,6 @@ class Layout(NamedTuple):
     partial: Axes = ()
     partial_op: str = "sum"
 
-    @classmethod
-    def replicated(cls, factors: int) -> "Layout":
-        return cls(((),) * factors)
-
     @property
     def cut_axes(self) -> Axes:
         return sum(self.cuts, ())

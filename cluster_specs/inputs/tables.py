@@ -37,7 +37,7 @@ def read_table(path: PathLike, columns: Mapping[str, type], required: Collection
     named = [len(set(map(_folded, _TITLE.findall(line))).intersection(columns)) for line in lines]
     at = named.index(max(named))
     delimiter = _delimiter(lines[at])
-    records = [record for record in _records(text, delimiter, path) if record[0] > at] if named[at] else []
+    records = [(line, cells) for line, cells in _records(text, delimiter, path) if line > at] if named[at] else []
     if not records:
         raise InputError(f"{path}: no header row was found. One line must name the columns {', '.join(required)}.")
     (line, titles), *records = records

@@ -1,8 +1,8 @@
 """Pipeline cuts given by hand: `tensor`, or `tensor@consumer` if only some of its readers fall after the cut."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from cluster_specs.inputs.errors import InputError, did_you_mean
 from planner.graph.ir import INDEX, Block, Graph, Layer, Node, Tensor
@@ -17,16 +17,12 @@ def cut_graph(graph: Graph, cuts: Sequence[str | Sequence[str]]) -> tuple[Graph,
     stages = [{stage_of[graph.resolve(n.outputs[0], layer)] for n in layer.block.nodes} for layer in graph.layers]
     order = [stage for layer_stages in stages for stage in layer_stages]
     if len(order) > len(stages) or order != sorted(order):
-        pieces = sorted(
-            (
-                (stage_of[node.name], position, node)
-                for position, layer in enumerate(_unrolled(graph))
-                for node in layer
-            ),
-            key=lambda piece: piece[:2],
-        )
-        runs = [(key, tuple(piece[2] for piece in run)) for key, run in groupby(pieces, lambda piece: piece[:2])]
-        blocks = [Block(nodes[-1].name, nodes, graph.layers[position].block.role) for (_, position), nodes in runs]
+        pieces: dict[tuple[int, int], list[Node]] = defaultdict(list)
+        for position, layer_nodes in enumerate(_unrolled(graph)):
+            for node in layer_nodes:
+                pieces[stage_of[node.name], position].append(node)
+        runs = sorted(pieces.items())
+        blocks = [Block(nodes[-1].name, tuple(nodes), graph.layers[at].block.role) for (_, at), nodes in runs]
         tensors = {tensor.name: tensor for block in blocks for tensor in block.produced}
         outputs = tuple(tensors[graph.names_of(tensor)[-1]] for tensor in graph.outputs)
         graph = replace(graph, blocks=tuple((b, ("",)) for b in blocks), outputs=outputs, loss=tensors[graph.loss.name])

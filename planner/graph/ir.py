@@ -182,6 +182,12 @@ class Graph:
     def __repr__(self) -> str:
         return f"<model {self.name}: {self.parameter_count():,} parameters>"
 
+    @property
+    def model_type(self) -> str | None:
+        """The `model_type` of the config that a decoder was built from, if it was built from one."""
+        config = self.origin.get("config")
+        return str(config.get("model_type")) if isinstance(config, dict) else None
+
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         """In the order in which they run."""

@@ -59,9 +59,13 @@ def _write_stages(
     count = max(stage_of.values()) + 1
     spans = {}  # for each tensor: the stage that has it first, and the last that needs it
     for name in (*flow.inputs, *(name for at in flow.live for name in flow.nodes[at].output)):
-        if uses := [stage_of[at] for at in flow.readers[name]] + [count - 1] * (name in flow.outputs):
+        uses = [stage_of[at] for at in flow.readers[name]]
+        if name in flow.outputs:
+            uses.append(count - 1)
+        if uses:
             spans[name] = stage_of[flow.producer[name]] if name in flow.producer else min(uses), max(uses)
     crossing = [[name for name, (first, last) in spans.items() if first < at <= last] for at in range(count + 1)]
+    first_stage = {name: first for name, (first, _) in spans.items()}
     types = _types(model, path, [name for names in crossing for name in names])
     files = [folder / f"stage_{index:02}.onnx" for index in range(count)]
     if Path(path).expanduser().resolve() in {file.resolve() for file in (*files, *_earlier_files(folder))}:
@@ -70,7 +74,7 @@ def _write_stages(
     stages, entries = [], []
     for index, file in enumerate(files):
         values = {
-            "inputs": [name for name in flow.inputs if spans.get(name, (0,))[0] == index],
+            "inputs": [name for name in flow.inputs if first_stage.get(name, 0) == index],
             "receives": crossing[index],
             "sends": crossing[index + 1],
             "outputs": flow.outputs if index == count - 1 else [],

@@ -73,7 +73,8 @@ class ParallelGraph:
             for step in reshard_path(source, target, sharding.mesh):
                 if (tensor, step.target) not in reached:
                     reached.add((tensor, step.target))
-                    yield Reshard(tensor.name, step.kind, step.axes, *(notation(tensor, x) for x in step[2:]))
+                    before, after = notation(tensor, step.source), notation(tensor, step.target)
+                    yield Reshard(tensor.name, step.kind, step.axes, before, after)
 
         for node in sharding.graph.nodes:
             layouts = sharding.layouts(node)

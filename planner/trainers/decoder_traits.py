@@ -85,8 +85,7 @@ def decoder_of(graph: Graph) -> Decoder | None:
 
 def model_type_of(graph: Graph) -> str | None:
     """Hugging Face's name for the family, if the model came from a config."""
-    config = graph.origin.get("config")
-    return str(config["model_type"]) if isinstance(config, dict) and str(config.get("model_type")) in FAMILIES else None
+    return graph.model_type if graph.model_type in FAMILIES else None
 
 
 @cached_on_owner

@@ -187,7 +187,7 @@ def _context_obstacles(plan: Decisions) -> Iterator[Obstacle]:
 @cached_on_owner
 def _shares_attention(graph: Graph) -> bool:
     """Tell whether attention is plain enough to be replaced, and no position depends on the longest."""
-    if not is_decoder(graph) or graph.origin.get("config", {}).get("model_type") in _OWN_ATTENTION:
+    if not is_decoder(graph) or graph.model_type in _OWN_ATTENTION:
         return False
     spec = graph.origin["decoder"]
     if not spec.get("causal", True) or spec.get("temperature") or not can_cut_context(graph):

@@ -14,7 +14,8 @@ def matmul(shapes: list[Shape], transpose_a: bool = False, transpose_b: bool = F
     a_is_matrix, b_is_matrix = len(shapes[0]) > 1, len(shapes[1]) > 1
     a = ("... k m" if transpose_a else "... m k") if a_is_matrix else "k"
     b = ("... n k" if transpose_b else "... k n") if b_is_matrix else "k"
-    return declare(f"{a}, {b} -> ... {'m' * a_is_matrix} {'n' * b_is_matrix}", shapes, linear=((0,), (1,)))
+    rows, columns = "m" if a_is_matrix else "", "n" if b_is_matrix else ""
+    return declare(f"{a}, {b} -> ... {rows} {columns}", shapes, linear=((0,), (1,)))
 
 
 @rule_of("einsum")
@@ -22,7 +23,7 @@ def einsum(shapes: list[Shape], equation: str) -> Rule:
     operands, arrow, result = equation.replace(" ", "").partition("->")
     if not arrow:
         once = sorted(letter for letter in operands if letter.isalpha() and operands.count(letter) == 1)
-        result = "..." * ("..." in operands) + "".join(once)
+        result = ("..." if "..." in operands else "") + "".join(once)
     spaced = " ".join(f"{operands}>{result}").replace(". . .", "...").replace(">", "->")
     notation = f"{spaced} ." if spaced.endswith("->") else spaced
     return declare(notation, shapes, linear=tuple((i,) for i in range(len(shapes))))

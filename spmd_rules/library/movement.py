@@ -51,7 +51,7 @@ def reshape(shapes: list[Shape], shape: Sequence[int]) -> Rule:
         if done[0] == done[1] and gcd(*heads) > 1:
             take((0, 1), gcd(*heads))
         else:
-            behind = int(done[1] < done[0])
+            behind = done.index(min(done))
             # Take no more than is needed to draw level, so that what follows can be shared again.
             needed = done[1 - behind] // gcd(*done)
             tangled.append(take((behind,), needed if needed > 1 and heads[behind] % needed == 0 else heads[behind]))

@@ -195,9 +195,9 @@ class Tracer:
         if [ref.shape for ref in results] != [ref.shape for ref in carried] or not made >= {r.name for r in results}:
             raise InputError(f"repeat {name!r}: the body must compute a new tensor of the same shape for each it takes")
         block.labels = labels
-        for ends in zip(carried, inner, results):
-            block.carries.append((ends[0].name, ends[1].name, ends[2].name))
-            for a, b in zip(self._draft.tensors[ends[1].name].dims, self._draft.tensors[ends[2].name].dims):
+        for initial, taken, result in zip(carried, inner, results):
+            block.carries.append((initial.name, taken.name, result.name))
+            for a, b in zip(self._draft.tensors[taken.name].dims, self._draft.tensors[result.name].dims):
                 self._draft.table.unify(a, b)
         return returned
 

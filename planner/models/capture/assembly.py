@@ -1,10 +1,10 @@
 """From a capture to a graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cluster_specs.inputs.errors import InputError, warn
-from planner.graph.ir import BATCH, SEQ, Array, Graph
+from planner.graph.ir import BATCH, SEQ, Graph
 from planner.models.capture import attention, convolutions, losses, norms, rotary, tidying
 from planner.models.capture.blocks import divide
 from planner.models.capture.constants import ConstantFolder
@@ -51,20 +51,11 @@ _PATTERNS: list[tuple[Pattern, Sequence[str]]] = [
 _PATTERNS_OF = {op: [pattern for pattern, ops in _PATTERNS if op in ops] for op in OPS}
 
 
-def to_graph(
-    capture: Capture,
-    outputs: Sequence[Value],
-    name: str,
-    loss: str = "mse",
-    weights: Mapping[str, Array] | None = None,
-    aliases: Mapping[str, str] | None = None,
-    fold: bool = True,
-    rename: bool = False,
-) -> Graph:
-    """The loss is taken on the first output.
+def to_graph(capture: Capture, outputs: Sequence[Value], name: str, loss: str, rename: bool = False) -> Graph:
+    """Build the graph, with the loss on the first output.
 
-    With `fold`, layers that repeat become one block, if their parameters' names differ by a number alone. With
-    `rename` they do so in any case, and the names that had to go become aliases.
+    Layers that repeat become one block, if their parameters' names differ by a number alone. With `rename` they do so
+    in any case, and the names that had to go become aliases.
     """
     if not capture.inputs or not capture.inputs[0].shape or not outputs:
         raise InputError(f"{name}: a model needs an output, and a first input whose first dimension is the batch.")
@@ -85,14 +76,13 @@ def to_graph(
         outputs = capture.unmarked(marked, outputs)
         flow = Flow(capture.needed(outputs), capture.inputs, outputs)
         stacks = stacks_between(flow, capture.spans)
-        folds = find_folds(flow, rename, [one for stack in stacks for one in stack.folds]) if fold else []
+        folds = find_folds(flow, rename, [one for stack in stacks for one in stack.folds])
         writer = Writer(name, capture, by_attention)
         repeated: list[Fold | Stack] = [*folds, *stacks]
         for block in divide(flow, sorted(repeated, key=lambda one: one.start)):
             writer.write(block)
         renamed = {old: new for found in folds for old, new in found.aliases.items()}
-        tied = {alias: renamed.get(target, target) for alias, target in (aliases or {}).items()}
-        graph = writer.build([writer.ref(value) for value in outputs], loss, weights, renamed | tied)
+        graph = writer.build([writer.ref(value) for value in outputs], loss, aliases=renamed)
         interleaved = frozenset(one.name for stack in stacks if stack.interleaved for one in stack.folds)
         # Only tokens are counted anew for another size. Samples would be counted from 0 in each micro-batch.
         counted = {factor for node in graph.nodes if node.op == "positions" for factor in node.outputs[0].factors}

@@ -75,7 +75,7 @@ def _cuts(flow: Flow, start: int, stop: int) -> list[int]:
         steps = flow.main[cuts[-1] : at]
         entering = [value for value in steps[0].inputs if flow.made_at.get(value, -1) >= 0][:1]
         values = (*entering, *(value for step in steps for value in step.outputs))
-        crossing = sum(flow.span.get(value, (0, 0))[1] >= at for value in values)
+        crossing = sum(flow.last_use(value) >= at for value in values)
         if crossing <= 1 or sum(map(flow.is_heavy, steps)) >= _MOST_HEAVY_STEPS:
             cuts.append(at)
     return [*cuts, stop]

@@ -1,6 +1,7 @@
 """The order of a capture's steps, and where each value is needed."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,11 +9,18 @@ from planner.models.capture.flat import Step, Value
 from planner.ops import OPS
 
 
+class Span(NamedTuple):
+    """The first and the last place among the main steps that need something."""
+
+    first: int
+    last: int
+
+
 class Flow:
     """`main` has the steps that depend on an input. The others, such as a weight's transpose, go with their readers.
 
-    `span` gives, for each value, the first and the last place in `main` that needs it. `live` counts, for each
-    place, the main values that a cut just before it would have to carry.
+    `span` says where each value is needed. `live` counts, for each place, the main values that a cut just before it
+    would have to carry.
     """
 
     def __init__(self, steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
@@ -23,22 +31,22 @@ class Flow:
                 self.made_at |= dict.fromkeys(step.outputs, len(self.main))
                 self.main.append(step)
 
-        self.span: dict[Value, tuple[int, int]] = dict.fromkeys(outputs, (len(self.main), len(self.main)))
-        self._step_span: dict[Step, tuple[int, int]] = {}
+        self.span: dict[Value, Span] = dict.fromkeys(outputs, Span(len(self.main), len(self.main)))
+        self._step_span: dict[Step, Span] = {}
         self._at: list[list[Step]] = [[] for _ in self.main]
         for step in reversed(steps):
             own = self.made_at.get(step.outputs[0])
             places = [own] if own is not None else [at for value in step.outputs for at in self.span.get(value, ())]
-            first, last = self._step_span[step] = min(places), max(places)
+            first, last = self._step_span[step] = Span(min(places), max(places))
             self._at[first].insert(0, step)
             for value in step.inputs:
-                known = self.span.get(value, (first, last))
-                self.span[value] = min(first, known[0]), max(last, known[1])
+                known = self.span.get(value, Span(first, last))
+                self.span[value] = Span(min(first, known.first), max(last, known.last))
 
         self.live = np.zeros(len(self.main) + 1, dtype=int)
         for value, at in self.made_at.items():
             if at >= 0 and value in self.span:
-                self.live[at + 1 : self.span[value][1] + 1] += 1
+                self.live[at + 1 : self.span[value].last + 1] += 1
 
     def steps(self, start: int, stop: int) -> list[Step]:
         """The main steps of a stretch, each after the others that it is the first to need."""
@@ -46,7 +54,13 @@ class Flow:
 
     def own_steps(self, start: int, stop: int) -> list[Step]:
         """The same, without those that later stretches need too."""
-        return [step for step in self.steps(start, stop) if self._step_span[step][1] < stop]
+        return [step for step in self.steps(start, stop) if self._step_span[step].last < stop]
+
+    def last_use(self, value: Value) -> int:
+        return self.span[value].last if value in self.span else 0
+
+    def is_needed_only_within(self, value: Value, start: int, stop: int) -> bool:
+        return start <= self.span[value].first <= self.span[value].last < stop
 
     def is_heavy(self, step: Step) -> bool:
         """Whether it is a matrix product, a convolution or a lookup with a weight."""

@@ -146,7 +146,7 @@ def _fold(flow: Flow, start: int, period: int, stretches: list[Stretch], rename:
         if all(
             value.kind == "parameter"
             and value.traits == column[0].traits
-            and end - period <= flow.span[value][0] <= flow.span[value][1] < end
+            and flow.is_needed_only_within(value, end - period, end)
             for value, end in zip(column, ends)
         ):
             own.append(column)
@@ -162,7 +162,7 @@ def _fold(flow: Flow, start: int, period: int, stretches: list[Stretch], rename:
     for values, end in zip(made, ends):
         for at, value in enumerate(values):
             limit = end if at not in handed_on else end + period if end < stop else len(flow.main) + 1
-            if flow.span.get(value, (0, 0))[1] >= limit:
+            if flow.last_use(value) >= limit:
                 return None
     if not own or not carries:
         return None

@@ -20,7 +20,7 @@ class UnevenStackError(InputError):
     """The layers that were not captured cannot be told from those that were."""
 
 
-class Span(NamedTuple):
+class CapturedLayer(NamedTuple):
     """A captured layer, from the value that it takes to the one that it gives, and the layers that it stands for."""
 
     steps: list[Step]
@@ -54,7 +54,7 @@ class Unmarker(Rewriter):
 
     def __init__(self) -> None:
         super().__init__()
-        self.spans: dict[str, dict[int, Span]] = defaultdict(dict)
+        self.spans: dict[str, dict[int, CapturedLayer]] = defaultdict(dict)
         self._counts: dict[str, int] = defaultdict(int)
         self._open: tuple[int, int, Value] | None = None
 
@@ -69,7 +69,7 @@ class Unmarker(Rewriter):
         if self._open:
             number, first_step, taken = self._open
             steps = [step for step in self.steps[first_step:] if not step.outputs[0].static]
-            self.spans[path][number], self._open = Span(steps, taken, value, [number]), None
+            self.spans[path][number], self._open = CapturedLayer(steps, taken, value, [number]), None
         if like == self._counts[path]:
             self._open = like, len(self.steps), value
         elif like >= 0:
@@ -94,14 +94,14 @@ def _check_enclosed(steps: Sequence[Step], outputs: Sequence[Value]) -> None:
         raise UnevenStackError("a layer's tensor is read outside of it")
 
 
-def stacks_between(flow: Flow, spans: dict[str, dict[int, Span]]) -> list[Stack]:
+def stacks_between(flow: Flow, spans: dict[str, dict[int, CapturedLayer]]) -> list[Stack]:
     stacks: list[Stack] = []
     for path, own in spans.items():
         stacks.append(_stack(flow, path, own, {fold.name for stack in stacks for fold in stack.folds}))
     return stacks
 
 
-def _stack(flow: Flow, path: str, spans: dict[int, Span], taken: set[str]) -> Stack:
+def _stack(flow: Flow, path: str, spans: dict[int, CapturedLayer], taken: set[str]) -> Stack:
     names = list(islice(block_names(f"{path}.", taken), len(spans)))[::-1]
     folds = [_fold(flow, path, span, *name) for span, name in zip(spans.values(), names)]
     own = {value for fold in folds for value in fold.parameters}
@@ -111,7 +111,7 @@ def _stack(flow: Flow, path: str, spans: dict[int, Span], taken: set[str]) -> St
     return Stack(folds, len(list(groupby(order))) > len(folds), folds[order[-1]])
 
 
-def _fold(flow: Flow, path: str, span: Span, name: str, stem: str) -> Fold:
+def _fold(flow: Flow, path: str, span: CapturedLayer, name: str, stem: str) -> Fold:
     if span.given not in flow.made_at or span.taken not in flow.made_at or span.given is span.taken:
         raise UnevenStackError(f"a layer of {path} does nothing to the samples")
     places = [flow.made_at[step.outputs[0]] for step in span.steps if step.outputs[0] in flow.made_at]
@@ -123,7 +123,7 @@ def _fold(flow: Flow, path: str, span: Span, name: str, stem: str) -> Fold:
         value: f"{name}.{value.name.removeprefix(first)}"
         for value in reads
         if value.kind == "parameter" and value.name.startswith(first)
-        if start <= flow.span[value][0] <= flow.span[value][1] < stop
+        if flow.is_needed_only_within(value, start, stop)
     }
     labels = [f"{stem}{number}" for number in span.numbers]
     return Fold(start, stop, name, labels, [Stretch(span.steps, reads, [])], parameters, {span.taken: span.given})

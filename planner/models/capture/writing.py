@@ -1,6 +1,7 @@
 """Writing a capture's blocks into a graph."""
 
 from collections.abc import Sequence
+from itertools import chain, count
 from typing import Any
 
 from planner.models.build.builder import GraphBuilder
@@ -56,18 +57,17 @@ class Writer(GraphBuilder):
 
     def _write_single(self, block: Single) -> None:
         taken = {"loss", *(other.name for other in self._draft.blocks)}
-        name = next(name for i in range(len(taken) + 1) if (name := block.name + f"_{i}" * bool(i)) not in taken)
+        numbered = (f"{block.name}_{number}" for number in count(1))
+        name = next(name for name in chain([block.name], numbered) if name not in taken)
         with self.block(name, block.role):
             for step in block.steps:
                 self._write_step(step, step.attrs, [value.name for value in step.outputs])
 
     def _write_stack(self, stack: Stack) -> None:
         """In the capture, the kinds of layer follow one another in the order in which they first occur."""
-        (taken,), (given,), (last,) = (
-            stack.folds[0].carries,
-            stack.folds[-1].carries.values(),
-            stack.last.carries.values(),
-        )
+        (taken,) = stack.folds[0].carries
+        (given,) = stack.folds[-1].carries.values()
+        (last,) = stack.last.carries.values()
         initial = self.ref(taken)
         if self._draft.tensors[initial.name].kind != "activation" and stack.interleaved:
             initial = self.op("identity", initial)

@@ -12,7 +12,7 @@ def dense_mlp(b: DecoderBuilder, x: Ref) -> Ref:
 
 
 def _mlp(b: DecoderBuilder, x: Ref, width: int, names_in: tuple[str, ...], name_out: str) -> Ref:
-    inner = b.project_each(x, [width] * (1 + b.spec.gated), names_in, b.spec.mlp_bias)
+    inner = b.project_each(x, [width, width] if b.spec.gated else [width], names_in, b.spec.mlp_bias)
     return b.project(_activated(b, *inner), b.spec.hidden, name_out, b.spec.mlp_bias)
 
 
@@ -28,7 +28,7 @@ def expert_mlp(b: DecoderBuilder, x: Ref, experts: Experts) -> Ref:
     if experts.gate_first:
         sent, gates = sent * b.sum(gates, axes=[-1], keepdims=True), b.cast(chosen, to="float")
     routed = b.dispatch(sent, chosen, k=experts.per_token)
-    inner = _project(b, routed, (1 + b.spec.gated) * experts.width, names.experts_in, experts)
+    inner = _project(b, routed, 2 * experts.width if b.spec.gated else experts.width, names.experts_in, experts)
     if experts.clamp:
         active = _clamped_swiglu(b, inner, *experts.clamp)
     else:

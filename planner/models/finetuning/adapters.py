@@ -63,8 +63,7 @@ def _takes_adapter(graph: Graph, weight: Tensor) -> bool:
     """A part that the job freezes gets none. Nor does Mamba's last projection, whose weight its kernel reads itself."""
     if graph.origin.get("freeze") and not weight.trainable:
         return False
-    model_type = graph.origin.get("config", {}).get("model_type")
-    return not (model_type in _MAMBA_MODELS and module_of(weight).endswith(".out_proj"))
+    return not (graph.model_type in _MAMBA_MODELS and module_of(weight).endswith(".out_proj"))
 
 
 def is_linear(node: Node) -> bool:

@@ -7,15 +7,12 @@ import numpy as np
 
 from planner.graph.ir import Array
 from planner.models.capture import Capture, Value
+from planner.models.capture.no_rule import NoRuleError
 from planner.models.onnx.files import onnx, op_name
 from planner.models.onnx.stored import StoredTensors
 
 Operand = Value | Array | None
 """An array is known at import, as shapes are. None is an optional input that is left out."""
-
-
-class NoRuleError(Exception):
-    """The planner's ops cannot express this use of an ONNX op."""
 
 
 class Source(NamedTuple):

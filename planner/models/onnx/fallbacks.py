@@ -70,7 +70,7 @@ def without_rule(call: Call, count: int) -> Sequence[Value]:
     batched = [at for at, x in enumerate(inputs) if x.kind in ("input", "activation") and x.shape[:1] == (batch,)]
     # In a model that takes one sample at a time, no op can mix samples.
     by_sample = (batch == 1 or call.op_type in _BY_SAMPLE) and all(shape[:1] == [batch] for shape, _ in results)
-    traits = {"rowwise": batched * by_sample, "batched": batched, "flops": _flops(call)}
+    traits = {"rowwise": batched if by_sample else [], "batched": batched, "flops": _flops(call)}
     return call.capture.opaque(call.op_type, inputs, results, (), **traits)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from cluster_specs.inputs.errors import InputError, quoted
 from planner.models.capture import Capture, Value
-from planner.models.onnx.call import Call, NoRuleError, Operand, Source
+from planner.models.capture.no_rule import NoRuleError
+from planner.models.onnx.call import Call, Operand, Source
 from planner.models.onnx.fallbacks import function_of, without_rule
 from planner.models.onnx.files import onnx, opset_of, reads
 from planner.models.onnx.folding import folded

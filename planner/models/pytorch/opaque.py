@@ -41,7 +41,7 @@ def describe(
 
 def _recurrent_rows(arguments: Mapping[str, Any], inputs: Sequence[Value], results: int) -> dict[str, Any]:
     """States have the batch second, and so has the sequence unless it is `batch_first`."""
-    axis, rowwise = int(not arguments["batch_first"]), [arguments["input"], *tree_leaves(arguments["hx"])]
+    axis, rowwise = 0 if arguments["batch_first"] else 1, [arguments["input"], *tree_leaves(arguments["hx"])]
     return {
         "rowwise": sorted({inputs.index(value) for value in rowwise}),
         "row_axes": [axis, *[1] * (len(inputs) - 1), axis, *[1] * (results - 1)],

@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from cluster_specs.inputs.errors import InputError
 from planner.graph.ir import FLOAT
 from planner.models.capture import Capture, Value
-from planner.models.pytorch.aten import ATEN, Call, NoRuleError
+from planner.models.capture.no_rule import NoRuleError
+from planner.models.pytorch.aten import ATEN, Call
 from planner.models.pytorch.complex_numbers import COMPLEX_ROWS, MOVEMENTS, Complex
 from planner.models.pytorch.mutations import writes_through_views
 from planner.models.pytorch.opaque import describe, stand_in

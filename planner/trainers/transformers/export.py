@@ -16,7 +16,7 @@ from planner.program.parallelism import recomputed_layers
 from planner.trainers.flag_table import Flags, nested
 from planner.trainers.launch import Exporter, Setup, header, recompute_of, shell_path
 from planner.trainers.transformers.flags import FLAGS
-from planner.trainers.transformers.limits import config_type, quantization_obstacles, uses_liger
+from planner.trainers.transformers.limits import quantization_obstacles, uses_liger
 
 RELEASE = "transformers 5.27.1"
 _MODEL_FILE = "model_args.json"
@@ -112,9 +112,7 @@ def _notes(plan: Decisions) -> list[str]:
 
 def _is_causal_model_of_a_config(graph: Graph) -> bool:
     is_causal = "decoder" in graph.origin or any(node.attrs.get("causal") for node in graph.nodes)
-    return (
-        bool(config_type(graph)) and is_causal and graph.loss_name in ("cross_entropy", "dpo") and not graph.inputs[1:]
-    )
+    return bool(graph.model_type) and is_causal and graph.loss_name in ("cross_entropy", "dpo") and not graph.inputs[1:]
 
 
 def _is_sharded(plan: Decisions) -> bool:

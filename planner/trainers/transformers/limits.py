@@ -1,6 +1,5 @@
 """What the Trainer cannot run, where that depends on the model or on several choices at once."""
 
-from planner.graph.ir import Graph
 from planner.program.decisions import Decisions
 from planner.program.job import Job
 from planner.program.limits import Limits, Obstacles, Split
@@ -16,12 +15,6 @@ _LIGER_MODELS = (
 )
 
 UNSHARDABLE = ("int4", "int8")
-
-
-def config_type(graph: Graph) -> str | None:
-    """Return the `model_type` of the config that the model came from, if it came from one."""
-    config = graph.origin.get("config")
-    return str(config.get("model_type")) if isinstance(config, dict) else None
 
 
 def uses_liger(job: Job) -> bool:
@@ -44,7 +37,7 @@ class TransformersLimits(Limits):
         job, moments = self.job, self.job.value("moment_dtype")
         weights = "fp32" if job.value("master_weights") else job.precision
         return {
-            f"Liger's kernels in {self.graph.name}": uses_liger(job) and config_type(self.graph) not in _LIGER_MODELS,
+            f"Liger's kernels in {self.graph.name}": uses_liger(job) and self.graph.model_type not in _LIGER_MODELS,
             f"{moments} moments of {weights} weights": moments not in (None, "int8", weights),
             "SGD with a fused update or 8-bit moments": job.optimizer == "sgd"
             and (moments == "int8" or job.value("fused_optimizer")),

@@ -52,5 +52,5 @@ def test_pieces_may_be_empty(target):
 
 def test_a_vocabulary_that_does_not_divide_is_priced_as_padded():
     shape_env = ShapeEnv({"a": 50257, "b": 1, "c": 1}, Mesh((8,)))
-    (step,) = reshard_path(Layout((("0",), (), ())), Layout.replicated(3), shape_env.mesh)
+    (step,) = reshard_path(Layout((("0",), (), ())), Layout(((), (), ())), shape_env.mesh)
     assert step_work(step, TENSOR, "bf16", Place(shape_env, shape_env.mesh)).collectives[0].nbytes == 2 * 50264

@@ -5,9 +5,10 @@ from functools import partial, reduce
 import numpy as np
 
 from planner.models.capture import Value
+from planner.models.capture.no_rule import require
 from planner.models.onnx.call import Call
 from planner.models.onnx.stored import dtype_name
-from planner.models.onnx.translators.table import TRANSLATORS, need, translates
+from planner.models.onnx.translators.table import TRANSLATORS, translates
 
 
 def _same(op: str, call: Call) -> Value:
@@ -46,14 +47,14 @@ def _where(call: Call) -> Value:
 
 @translates("Div")
 def _div(call: Call) -> Value:
-    need(call[0].dtype == "float")
+    require(call[0].dtype == "float")
     return _same("div", call)
 
 
 @translates("Pow")
 def _pow(call: Call) -> Value:
     exponent = call.operands[1]
-    need(isinstance(exponent, np.ndarray) and exponent.size == 1 and call[0].dtype == "float")
+    require(isinstance(exponent, np.ndarray) and exponent.size == 1 and call[0].dtype == "float")
     power = call.op("power", call[0], by=float(call[1].array.item()))
     return call.expand(power, np.broadcast_shapes(power.shape, call[1].shape))
 
@@ -85,7 +86,7 @@ def _gemm(call: Call) -> Value:
 
 
 def _reduce(before: str | None, op: str, after: str | None, call: Call) -> Value:
-    need(call[0].dtype == "float" or (call[0].dtype == "int64" and op != "mean" and after in (None, "neg")))
+    require(call[0].dtype == "float" or (call[0].dtype == "int64" and op != "mean" and after in (None, "neg")))
     x, axes = call.op(before, call[0]) if before else call[0], call.setting("axes", at=1) or None
     if axes or not call.setting("noop_with_empty_axes"):
         x = call.op(op, x, axes=axes, keepdims=bool(call.setting("keepdims", 1)))
@@ -109,5 +110,5 @@ TRANSLATORS |= {f"Reduce{name}": partial(_reduce, *ops) for name, ops in _REDUCT
 
 @translates("CumSum")
 def _cumsum(call: Call) -> Value:
-    need(not call.setting("exclusive") and not call.setting("reverse"))
+    require(not call.setting("exclusive") and not call.setting("reverse"))
     return call.op("cumsum", call[0], axis=np.ravel(call.setting("axis", at=1)).item())

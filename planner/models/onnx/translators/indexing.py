@@ -9,8 +9,9 @@ import numpy as np
 from planner.graph.ir import Array
 from planner.models.capture import Value
 from planner.models.capture.evaluation import compact
-from planner.models.onnx.call import Call, NoRuleError
-from planner.models.onnx.translators.table import need, translates
+from planner.models.capture.no_rule import NoRuleError, require
+from planner.models.onnx.call import Call
+from planner.models.onnx.translators.table import translates
 
 
 def _spread(call: Call, pick: Callable[[Array, Array], Array]) -> Value | None:
@@ -30,7 +31,9 @@ def _spread(call: Call, pick: Callable[[Array, Array], Array]) -> Value | None:
 def _indices(call: Call, length: int) -> Value:
     """Those known at import are counted from the start."""
     given = call.operands[1]
-    return call.capture.constant(given + length * (given < 0)) if isinstance(given, np.ndarray) else call[1]
+    return (
+        call.capture.constant(np.where(given < 0, given + length, given)) if isinstance(given, np.ndarray) else call[1]
+    )
 
 
 @translates("Gather")
@@ -53,7 +56,7 @@ def _gather_elements(call: Call) -> Value:
 
 @translates("GatherND")
 def _gather_nd(call: Call) -> Value:
-    need(not call.setting("batch_dims"))
+    require(not call.setting("batch_dims"))
     if spread := _spread(call, lambda data, indices: np.asarray(data[tuple(np.moveaxis(indices, -1, 0))])):
         return spread
     raise NoRuleError

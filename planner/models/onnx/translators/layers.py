@@ -5,8 +5,9 @@ from math import prod
 
 from planner.models.capture import Value
 from planner.models.capture.flat import HUGE
+from planner.models.capture.no_rule import require
 from planner.models.onnx.call import Call
-from planner.models.onnx.translators.table import TRANSLATORS, need, translates
+from planner.models.onnx.translators.table import TRANSLATORS, translates
 
 
 def _space(x: Value) -> list[int]:
@@ -38,13 +39,13 @@ def _softmax(call: Call) -> Value:
 @translates("LayerNormalization", "RMSNormalization")
 def _trailing_norm(call: Call) -> Value:
     axis, op = call.setting("axis", -1), "layer_norm" if call.op_type == "LayerNormalization" else "rms_norm"
-    need(all(weight.shape == call[0].shape[axis:] for weight in call.values[1:]))
+    require(all(weight.shape == call[0].shape[axis:] for weight in call.values[1:]))
     return call.op(op, *call.values, axis=axis, eps=call.setting("epsilon", 1e-5))
 
 
 @translates("InstanceNormalization", "GroupNormalization")
 def _group_norm(call: Call) -> Value:
-    need(call[1].shape == call[0].shape[1:2])
+    require(call[1].shape == call[0].shape[1:2])
     groups = call.setting("num_groups", call[0].shape[1])
     return call.op("group_norm", *call.values, groups=groups, eps=call.setting("epsilon", 1e-5))
 
@@ -65,8 +66,10 @@ def _attention(call: Call) -> Value:
     q, k, v = call.values[:3]
     causal, flat = bool(call.setting("is_causal")), len(q.shape) == 3
     plain = {"is_causal", "scale", "softcap", "q_num_heads", "kv_num_heads", "softmax_precision"}
-    need(len(call.values) == 3 + call.has(3) and {attribute.name for attribute in call.node.attribute} <= plain)
-    need(not call.has(3) or (call[3].shape[-1] == k.shape[-2] and not causal))
+    require(
+        len(call.values) == (4 if call.has(3) else 3) and {attribute.name for attribute in call.node.attribute} <= plain
+    )
+    require(not call.has(3) or (call[3].shape[-1] == k.shape[-2] and not causal))
     if flat:
         heads = [call.setting(f"{kind}_num_heads") for kind in ("q", "kv", "kv")]
         q, k, v = (call.reshape(x, [*x.shape[:2], count, -1]) for x, count in zip((q, k, v), heads))
@@ -99,7 +102,7 @@ def _spacing(call: Call, kernel: Sequence[int]) -> tuple[list[int], list[int], l
     if not mode.startswith("SAME"):
         return strides, dilations, (mode != "VALID" and call.setting("pads")) or [0] * 2 * len(lengths)
     totals = [max(0, (n - 1) // s * s + (k - 1) * d + 1 - n) for n, k, s, d in zip(lengths, kernel, strides, dilations)]
-    starts = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
+    starts = [total - total // 2 if mode == "SAME_LOWER" else total // 2 for total in totals]
     return strides, dilations, starts + [total - start for total, start in zip(totals, starts)]
 
 
@@ -114,7 +117,7 @@ def _conv(call: Call) -> Value:
 
 @translates("ConvTranspose")
 def _conv_transpose(call: Call) -> Value:
-    need(not call.setting("output_shape") and not call.setting("auto_pad", "").startswith("SAME"))
+    require(not call.setting("output_shape") and not call.setting("auto_pad", "").startswith("SAME"))
     spacing = dict(zip(("stride", "dilation", "padding"), _spacing(call, call[1].shape[2:])))
     extra, groups = call.setting("output_padding", 0), call.setting("group", 1)
     y = call.op("conv_transpose", call[0], call[1], output_padding=extra, groups=groups, **spacing)
@@ -125,12 +128,12 @@ def _conv_transpose(call: Call) -> Value:
 def _pool(call: Call) -> Value:
     kernel, counted = call.setting("kernel_shape"), bool(call.setting("count_include_pad"))
     stride, dilation, padding = _spacing(call, kernel)
-    need(set(dilation) == {1} and call[0].dtype == "float")
+    require(set(dilation) == {1} and call[0].dtype == "float")
     for axis, length in enumerate(call[0].shape[2:] if call.setting("ceil_mode") else ()):
         # One more window, if it overhangs the end but starts before the padding there.
         span = length + padding[axis] + padding[len(kernel) + axis] - kernel[axis]
         if (overhang := -span % stride[axis]) and span + overhang < length + padding[axis]:
-            need(not counted)
+            require(not counted)
             padding[len(kernel) + axis] += overhang
     if call.op_type == "MaxPool":
         return call.op("max_pool", call[0], kernel=kernel, stride=stride, padding=padding)

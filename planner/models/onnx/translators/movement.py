@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from planner.models.capture import Value
+from planner.models.capture.no_rule import require
 from planner.models.onnx.call import Call, Operand
-from planner.models.onnx.translators.table import TRANSLATORS, need, translates
+from planner.models.onnx.translators.table import TRANSLATORS, translates
 
 TRANSLATORS |= {
     "Identity": lambda call: call[0],
@@ -71,28 +72,30 @@ TRANSLATORS["Tile"] = lambda call: _repeated(call, call.setting("repeats", at=1)
 @translates("Resize", "Upsample")
 def _resize(call: Call) -> Value:
     """Only nearest-neighbour enlargement by whole factors."""
-    need(call.setting("mode", "nearest") == "nearest" and not call.setting("axes"))
-    need(call.setting("keep_aspect_ratio_policy", "stretch") == "stretch")
+    require(call.setting("mode", "nearest") == "nearest" and not call.setting("axes"))
+    require(call.setting("keep_aspect_ratio_policy", "stretch") == "stretch")
     if call.opset > 10:
         places = call.setting("coordinate_transformation_mode", "half_pixel")
         rounding = call.setting("nearest_mode", "round_prefer_floor")
-        need(places == "asymmetric" if rounding == "floor" else places == "half_pixel" and rounding != "ceil")
+        require(places == "asymmetric" if rounding == "floor" else places == "half_pixel" and rounding != "ceil")
     sizes = call.setting("sizes", at=3)
     scales = (
-        [a / b for a, b in zip(sizes, call[0].shape)] if sizes else call.setting("scales", at=1 + (call.opset > 10))
+        [a / b for a, b in zip(sizes, call[0].shape)]
+        if sizes
+        else call.setting("scales", at=2 if call.opset > 10 else 1)
     )
-    need(all(scale >= 1 and scale % 1 == 0 for scale in scales))
+    require(all(scale >= 1 and scale % 1 == 0 for scale in scales))
     return _repeated(call, list(map(int, scales)), -1)
 
 
 @translates("Pad")
 def _pad(call: Call) -> Value:
     x, pads = call[0], call.setting("pads", at=1)
-    need(call.setting("mode", "constant") == "constant" and min(pads) >= 0)
+    require(call.setting("mode", "constant") == "constant" and min(pads) >= 0)
     filling = np.array(call.setting("value", 0, at=2), "float64" if x.dtype == "float" else x.dtype).reshape(())
     for axis, *ends in zip(call.setting("axes", range(len(x.shape)), at=3), pads, pads[len(pads) // 2 :]):
         at = axis % len(x.shape)
         before, after = (np.broadcast_to(filling, (*x.shape[:at], n, *x.shape[at + 1 :])) for n in ends)
-        parts: list[Any] = [before] * bool(ends[0]) + [x] + [after] * bool(ends[1])
+        parts: list[Any] = [part for part in (before, x, after) if part.shape[at]]
         x = call.op("concat", *parts, axis=at) if any(ends) else x
     return x

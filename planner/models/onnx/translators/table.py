@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from planner.models.capture import Value
-from planner.models.onnx.call import Call, NoRuleError, Operand
+from planner.models.onnx.call import Call, Operand
 
 Translator = Callable[[Call], Value | Sequence[Operand]]
 TRANSLATORS: dict[str, Translator] = {}
@@ -15,8 +15,3 @@ def translates(*op_types: str) -> Callable[[Translator], Translator]:
         return translator
 
     return enter
-
-
-def need(condition: object) -> None:
-    if not condition:
-        raise NoRuleError

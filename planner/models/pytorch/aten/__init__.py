@@ -1,6 +1,6 @@
 """ATen's ops in the planner's terms. Importing a module enters its rows."""
 
 from planner.models.pytorch.aten import arithmetic, indexing, layers, losses, movement
-from planner.models.pytorch.aten.table import ATEN, Call, NoRuleError
+from planner.models.pytorch.aten.table import ATEN, Call
 
-__all__ = ["ATEN", "Call", "NoRuleError", "arithmetic", "indexing", "layers", "losses", "movement"]
+__all__ = ["ATEN", "Call", "arithmetic", "indexing", "layers", "losses", "movement"]

@@ -8,7 +8,8 @@ from typing import Any
 from planner.graph.ir import FLOAT
 from planner.models.capture import Value
 from planner.models.capture.matching import either_way, number
-from planner.models.pytorch.aten.table import ATEN, Call, NoRuleError, require, row
+from planner.models.capture.no_rule import NoRuleError, require
+from planner.models.pytorch.aten.table import ATEN, Call, row
 
 _SAME_NAME = "abs cos erf exp log neg reciprocal relu rsqrt sigmoid silu sin sqrt square tanh maximum minimum"
 _COMPARISONS = {
@@ -171,7 +172,8 @@ def _var(
     t: Call, x: Value, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
 ) -> Value:
     require(not isinstance(dim, bool))
-    count, lost = prod(x.shape[axis] for axis in _axes(x, dim)), unbiased if correction is None else correction
+    count, usual = prod(x.shape[axis] for axis in _axes(x, dim)), 1 if unbiased else 0
+    lost = usual if correction is None else correction
     # A correction depends on the count, which for samples is not settled yet.
     require(count > lost and (not lost or all(axis % len(x.shape) for axis in _axes(x, dim))))
     deviation = t.op("sub", x, _reduce("mean", t, x, dim, True))

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from planner.models.capture import Value
-from planner.models.pytorch.aten.table import ATEN, Call, require, row
+from planner.models.capture.no_rule import require
+from planner.models.pytorch.aten.table import ATEN, Call, row
 
 _BAG_MODES = ("sum", "mean", "max")
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from planner.models.capture import Value
 from planner.models.capture.flat import HUGE
-from planner.models.pytorch.aten.table import ATEN, Call, require, row
+from planner.models.capture.no_rule import require
+from planner.models.pytorch.aten.table import ATEN, Call, row
 from spmd_rules.library.spatial import windows
 
 Sizes = Sequence[int]
@@ -63,7 +64,8 @@ def _conv(
 ) -> Value:
     rank = len(weight.shape) - 2
     if isinstance(padding, str):
-        totals = [gap * (size - 1) * (padding == "same") for gap, size in zip(_each(dilation, rank), weight.shape[2:])]
+        spans = [gap * (size - 1) for gap, size in zip(_each(dilation, rank), weight.shape[2:])]
+        totals = spans if padding == "same" else [0] * rank
         pads = [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]
     else:
         pads = _each(padding, rank)

@@ -1,7 +1,8 @@
 """Losses that a module computes itself."""
 
 from planner.models.capture import Value
-from planner.models.pytorch.aten.table import Call, require, row
+from planner.models.capture.no_rule import require
+from planner.models.pytorch.aten.table import Call, row
 
 _NONE, _MEAN = 0, 1  # ATen's numbers for its reductions
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from planner.models.capture import Value
 from planner.models.capture.matching import swapped
-from planner.models.pytorch.aten.table import ATEN, Call, require, row
+from planner.models.capture.no_rule import require
+from planner.models.pytorch.aten.table import ATEN, Call, row
 
 # Every result is cast to the dtype that PyTorch gives it, so conversions need nothing more.
 row("alias clone contiguous lift_fresh_copy to _to_copy type_as")(lambda t, x, *_, **__: x)
@@ -65,8 +66,8 @@ def _repeated(t: Call, x: Value, counts: Sequence[int], copies_first: bool) -> V
     single, many = [], []
     for size, count in zip((1,) * (len(counts) - len(x.shape)) + x.shape, counts):
         way = -1 if copies_first else 1
-        single += [size, 1][::way] if count > 1 < size else [size]
-        many += [size, count][::way] if count > 1 < size else [size * count]
+        single += [size, 1][::way] if count > 1 and size > 1 else [size]
+        many += [size, count][::way] if count > 1 and size > 1 else [size * count]
     return t.reshape(t.expand(t.reshape(x, single), many))
 
 

@@ -8,15 +8,6 @@ from planner.graph.ir import FLOAT
 from planner.models.capture import Capture, Value
 
 
-class NoRuleError(Exception):
-    """A row does not cover these arguments."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise NoRuleError
-
-
 @dataclass(frozen=True)
 class Call:
     """A row's first argument: where to record, and the shape and dtype that PyTorch gives the first result.
