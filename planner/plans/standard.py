@@ -17,7 +17,6 @@ from planner.program.job import Job
 from planner.program.passes import enabled_passes
 from planner.program.request import Request
 from planner.program.schedules import SCHEDULES, schedule_fault
-from planner.program.switches import SWITCHES
 from planner.sharding.meshes import build_mesh, without_stages
 from planner.sharding.sharding import Sharding
 from planner.sharding.standard import expert_factors, head_breaks, large_weights, standard_sharding
@@ -26,14 +25,14 @@ from spmd_rules import Mesh
 
 
 def standard_plan(graph: Graph, cluster: Cluster, job: Job, given: Request, bounds: Sequence[int] = ()) -> Plan:
-    """Make the plan. What is left out is the same for every trainer, and dp takes the remaining devices.
+    """Make the plan. What is left out is the trainer's default, and dp takes the remaining devices.
 
     `bounds` are those of the chunks, if the user has cut the model by hand.
     """
 
     def setting(key: str) -> Any:
         value = getattr(given, key)
-        return SWITCHES[key].default if value is None else value
+        return job.trainer.default(key) if value is None else value
 
     check_job(graph, job)
     pp = given.pp or (max(1, (len(bounds) - 1) // (given.virtual_stages or 1)) if bounds else 1)

@@ -7,11 +7,11 @@ from planner.trainers import fsdp, megatron
 from planner.trainers.torchtitan.limits import TorchtitanLimits
 from planner.trainers.torchtitan.releases import NEWEST, OLDER
 
+# Its recipes also recompute selectively, but `estimate` was released with no recompute as every engine's default.
 _DEFAULTS = {
     "compile": True,
     "fused_kernels": True,
     "loss_kernel": "chunked",
-    "recompute": "selective",
     "sequence_parallel": True,
 }
 
