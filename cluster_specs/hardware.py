@@ -40,7 +40,7 @@ class Device:
         return peaks.get("fp32", min(peaks.values()))
 
     def supports(self, dtype: str) -> bool:
-        """Whether matmuls can run in this dtype: a V100 has no bf16, and an A100 no fp8."""
+        """Tell whether matmuls can run in this dtype: a V100 has no bf16, and an A100 no fp8."""
         return dtype in dict(self.flops_per_s) or self._block_scaled_rate(dtype) is not None
 
     def _block_scaled_rate(self, dtype: str) -> float | None:
@@ -73,7 +73,7 @@ class Device:
         return self.architecture not in ("tpu", "trainium", "gaudi")
 
     def peak_flops(self, dtype: str) -> float:
-        """Dense FLOP/s. fp32 is the rate without tensor cores; ask for tf32 to get theirs."""
+        """Return the dense FLOP/s. The rate of fp32 is without tensor cores; ask for tf32 to get theirs."""
         for known, peak in self.flops_per_s:
             if known == dtype:
                 return peak
@@ -172,7 +172,7 @@ class NodeGroup:
 
     @property
     def network_bytes_per_s(self) -> float:
-        """Of one node, over all its NICs."""
+        """The rate of one node, over all its NICs."""
         return self.nics_per_node * self.inter_node.bytes_per_s
 
 
@@ -234,11 +234,11 @@ class Cluster:
 
     @property
     def devices_per_node(self) -> int:
-        """Of the first node group."""
+        """The devices in each node of the first node group."""
         return self.node_groups[0].devices_per_node
 
     def spans(self) -> Iterator[tuple[NodeGroup, int, int]]:
-        """Each node group, with its first rank and its first node."""
+        """Yield each node group, with its first rank and its first node."""
         first_rank = first_node = 0
         for group in self.node_groups:
             yield group, first_rank, first_node
@@ -260,7 +260,7 @@ class Cluster:
         return self.device_kinds(rank, rank + 1)[0]
 
     def device_kinds(self, first: int, stop: int) -> tuple[Device, ...]:
-        """The distinct devices among the ranks from `first` up to, but not including, `stop`."""
+        """Return the distinct devices among the ranks from `first` up to, but not including, `stop`."""
         if not 0 <= first < stop <= self.devices:
             raise InputError(f"Ranks {first} to {stop - 1} are not within this cluster's 0 to {self.devices - 1}.")
         kinds: list[Device] = []
@@ -270,7 +270,7 @@ class Cluster:
         return tuple(kinds)
 
     def with_nodes(self, nodes: int) -> "Cluster":
-        """The same hardware at another size. A mixed cluster can only shrink, and keeps its first nodes."""
+        """Return the same hardware at another size. A mixed cluster can only shrink, and keeps its first nodes."""
         nodes = parse_count(nodes)
         if len(self.node_groups) == 1:
             groups = [replace(self.node_groups[0], nodes=nodes)]
@@ -287,7 +287,7 @@ class Cluster:
         return replace(self, name=name, node_groups=tuple(groups))
 
     def summary(self) -> dict[str, Any]:
-        """The headline figures. Where node groups differ, each is the lowest among them."""
+        """Return the headline figures. Where node groups differ, each is the lowest among them."""
         groups = self.node_groups
         return {
             "name": self.name,
@@ -303,7 +303,7 @@ class Cluster:
         }
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data that `load_cluster` turns back into an equal cluster, without consulting any preset."""
+        """Return plain data that `load_cluster` turns back into an equal cluster, without consulting any preset."""
         from cluster_specs.writing import cluster_data
 
         return cluster_data(self)

@@ -9,7 +9,7 @@ from cluster_specs.schema import NodeGroupSpec
 
 @cache
 def instances() -> dict[str, NodeGroupSpec]:
-    """For each type, what a cluster file would say of one such node."""
+    """Return, for each type, what a cluster file would say of one such node."""
     return {row["name"]: _spec(row) for row in packaged_rows("instances.csv")}
 
 
@@ -24,7 +24,7 @@ def _spec(row: dict[str, str]) -> NodeGroupSpec:
 
 
 def instance_name(name: str) -> str:
-    """The name as the table spells it. Types with similar names differ in their devices, so none is suggested."""
+    """Spell the name as the table does. Types with similar names differ in their devices, so none is suggested."""
     spelt = name.strip().lower().removeprefix("ml.")
     if spelt not in instances():
         raise InputError(

@@ -41,7 +41,7 @@ _Spec = TypeVar("_Spec", bound=Schema)
 
 
 def load_cluster(cluster: Cluster | PathLike | Mapping[str, Any]) -> Cluster:
-    """A cluster from a YAML file, a mapping, or a short form.
+    """Read a cluster from a YAML file, a mapping, or a short form.
 
     The short forms are `4x8xH100` (nodes x devices x preset) and `4xp5.48xlarge` (nodes x a cloud's instance type).
     """
@@ -141,7 +141,7 @@ def _with_instance(spec: NodeGroupSpec) -> NodeGroupSpec:
 
 
 def _with_defaults(spec: NodeGroupSpec, defaults: NodeGroupSpec) -> NodeGroupSpec:
-    """The device is taken whole, and the links and the host key by key."""
+    """Fill in what a group leaves out. The device is taken whole, and the links and the host key by key."""
     parts = {key: _inherit(getattr(spec, key), getattr(defaults, key)) for key in ("intra_node", "inter_node", "host")}
     return _inherit(spec, defaults, "devices_per_node", "device").model_copy(update=parts)
 

@@ -81,7 +81,7 @@ def _preset(row: dict[str, str]) -> Preset:
 
 
 def find_preset(name: str) -> Preset:
-    """The preset that `recognise` finds. The error for any other name offers no different product in its place."""
+    """Return the preset that `recognise` finds. The error for any other name suggests no different product."""
     if preset := recognise(name):
         return preset
     known = [each for preset in presets() for each in preset.names]
@@ -98,7 +98,7 @@ def find_preset(name: str) -> Preset:
 
 
 def recognise(product: str, memory_gb: float = 0) -> Preset | None:
-    """The preset that a name stands for, as a user types it or a driver reports it: 'Tesla V100-SXM2-16GB'.
+    """Find the preset that a name stands for, as a user types it or a driver reports it: 'Tesla V100-SXM2-16GB'.
 
     Every word must belong to the preset, so 'H100 NVL' is no 'H100', and 'RTX 3090 Ti' is nothing that is known.
     `memory_gb` chooses among the sizes of a product whose name does not give one.
@@ -117,7 +117,7 @@ def recognise(product: str, memory_gb: float = 0) -> Preset | None:
 
 
 def is_same_device(first: str, second: str) -> bool:
-    """Whether two names stand for one product, which need not have a preset."""
+    """Tell whether two names stand for one product, which need not have a preset."""
     preset = recognise(first)
     return preset == recognise(second) if preset else _joined(first) == _joined(second)
 
@@ -136,16 +136,16 @@ def _words(name: str) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def _joined(name: str) -> str:
-    """The name without separators and filler, for those who type 'rtx4090'."""
+    """Return the name without separators and filler, for those who type 'rtx4090'."""
     filler = "|".join(_FILLER)
     return re.sub(rf"^({filler})+|({filler})+$", "", re.sub(r"[\s_-]", "", name.lower()))
 
 
 def _without_slips(name: str) -> str:
-    """What is left of a name whether or not a key was struck twice, or an O for a zero."""
+    """Reduce a name so that a key struck twice, or an O for a zero, makes no difference."""
     return re.sub(r"(.)\1+", r"\1", _joined(name).replace("o", "0"))
 
 
 def _model(preset: Preset) -> str:
-    """The word that all the variants of a product share, such as 'h100'."""
+    """Return the word that all the variants of a product share, such as 'h100'."""
     return next(word for word in preset.device.name.lower().split("-") if re.search(r"\d", word))

@@ -72,7 +72,7 @@ def infer_grad(op: str, mesh: Mesh, inputs: Sequence[TensorSpec], **attrs: Any) 
 
 
 def _rule_of_leading(op: str, shapes: list[Shape], attrs: dict[str, Any]) -> Rule:
-    """The rule for as many of the shapes as the op takes, with at least one left over."""
+    """Find the rule for as many of the shapes as the op takes, with at least one left over."""
     try:
         return rule_for(op, shapes[:-1], **attrs)
     except ShardingError:

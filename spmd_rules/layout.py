@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         return Layout(self.cuts, tuple(sorted(axes)), op if axes else "sum")
 
     def local_sizes(self, sizes: Sequence[int], mesh: Mesh) -> list[int]:
-        """The size of each factor in the largest piece, which is what every device is charged for."""
+        """Return the size of each factor in the largest piece, which is what every device is charged for."""
         return [-(-size // mesh.size(axes)) if axes else size for size, axes in zip(sizes, self.cuts)]
 
     def notation(self, factors_per_dim: Sequence[int]) -> str:

@@ -46,7 +46,7 @@ class Mesh:
         return f"Mesh({self.shape}, names={self.names})"
 
     def axes(self, name: str) -> Axes:
-        """The axes that a group's name or an axis's name stands for."""
+        """Return the axes that a group's name or an axis's name stands for."""
         if name in self.groups:
             return self.groups[name]
         if name in self.sizes:
@@ -60,21 +60,21 @@ class Mesh:
         return size
 
     def stride(self, axis: str) -> int:
-        """The difference in rank between neighbours along an axis."""
+        """Return the difference in rank between neighbours along an axis."""
         return prod(self.shape[self.names.index(axis) + 1 :])
 
     def devices(self) -> Iterator[dict[str, int]]:
-        """Each device's coordinates, in the order of ranks."""
+        """Yield each device's coordinates, in the order of ranks."""
         return (dict(zip(self.names, point)) for point in product(*map(range, self.shape)))
 
     def index(self, axes: Iterable[str], device: Coordinates) -> int:
-        """A device's position among those that differ from it only along `axes`."""
+        """Return a device's position among those that differ from it only along `axes`."""
         position = 0
         for axis in axes:
             position = position * self.sizes[axis] + device[axis]
         return position
 
     def piece(self, size: int, axes: Axes, device: Coordinates) -> range:
-        """The indices that a device holds of `size` cut over `axes`. Pieces differ in length by at most one."""
+        """Return the indices that a device holds of `size` cut over `axes`. Pieces differ in length by at most one."""
         position, parts = self.index(axes, device), self.size(axes)
         return range(position * size // parts, (position + 1) * size // parts)

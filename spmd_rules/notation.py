@@ -53,7 +53,7 @@ def declare(
     sizes: Mapping[str, int] | None = None,
     **traits: Any,
 ) -> Rule:
-    """The rule for inputs of these shapes. `sizes` gives those that the shapes do not determine."""
+    """Make the rule for inputs of these shapes. `sizes` gives those that the shapes do not determine."""
     inputs, outputs = parse_notation(notation)
     if len(inputs) != len(shapes):
         raise ShardingError(f"takes {len(inputs)} inputs, not {len(shapes)}")
@@ -150,7 +150,7 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 def axes_of(axes: int | Sequence[int] | None, rank: int) -> list[int]:
-    """Non-negative axes in the order given; None means all of them."""
+    """Return the axes as non-negative numbers, in the order given. None means all of them."""
     given = range(rank) if axes is None else [axes] if isinstance(axes, int) else axes
     result = [axis_of(axis, rank) for axis in given]
     if len(set(result)) != len(result):
@@ -163,5 +163,5 @@ def dim_labels(rank: int, prefix: str = "d") -> list[str]:
 
 
 def written(*tensors: Iterable[str]) -> str:
-    """One side of a notation, from each tensor's dimensions."""
+    """Write one side of a notation, from each tensor's dimensions."""
     return ", ".join(" ".join(dims) or "." for dims in tensors)

@@ -31,14 +31,14 @@ class Step(NamedTuple):
     target: Layout
 
     def buffer_elements(self, sizes: Sequence[int], mesh: Mesh) -> int:
-        """The collective's whole buffer, with uneven pieces padded to the largest. 0 for a local step."""
+        """Count the collective's whole buffer, with uneven pieces padded to the largest. A local step has none."""
         if self.kind not in COLLECTIVES:
             return 0
         piece = prod(map(min, self.source.local_sizes(sizes, mesh), self.target.local_sizes(sizes, mesh)))
         return piece if self.kind == "all_reduce" else piece * mesh.size(self.axes)
 
     def sent_share(self, mesh: Mesh) -> float:
-        """What one device sends, as a share of the whole tensor."""
+        """Return what one device sends, as a share of the whole tensor."""
         if self.kind not in COLLECTIVES:
             return 0.0
         held = 1 / mesh.size((self.target if self.kind == "all_gather" else self.source).cut_axes)
@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 
 def reshard(mesh: Mesh, source: TensorSpec, target: TensorSpec) -> tuple[Step, ...]:
-    """The steps between two layouts of one tensor that send the fewest bytes, of those that touch only what differs."""
+    """Find the steps between two layouts that send the fewest bytes, among those that touch only what differs."""
     if source.shape != target.shape:
         raise ShardingError(f"resharding keeps the shape, but {source.shape} is not {target.shape}")
     return reshard_path(source.layout(mesh), target.layout(mesh), mesh)
@@ -76,7 +76,7 @@ def reshard_path(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]
 
 
 def is_legal(step: Step, mesh: Mesh) -> bool:
-    """Whether a step's kind and axes really lead from its source to its target."""
+    """Tell whether a step's kind and axes really lead from its source to its target."""
     moves = _moves(step.source, step.target, mesh.names)
     return (step.kind, step.axes, step.target) in moves
 

@@ -67,12 +67,12 @@ class Rule:
         return tuple(prod(self.sizes[label] for label in dim) for dim in dims)
 
     def choices(self) -> tuple[str, ...]:
-        """Everything that the op can do along one mesh axis."""
+        """List everything that the op can do along one mesh axis."""
         groups = range(len(self.linear)) if "sum" in self.commutes else ()
         return (REPLICATED, DEFERRED, *self.cuttable, *(f"{PARTIAL}{group}" for group in groups))
 
     def layouts(self, strategy: Strategy, partial_op: str = "sum") -> Layouts:
-        """What the op needs and yields under a strategy, for values and for gradients."""
+        """Derive the layouts that the op needs and yields under a strategy, for values and for gradients."""
         cuts: dict[str, Axes] = {}
         passing: dict[str, tuple[int, ...]] = {}
         deferred = []

@@ -58,7 +58,7 @@ class TensorSpec:
         return cls(shape, mapping, [mesh.names.index(axis) for axis in layout.partial], layout.partial_op)
 
     def layout(self, mesh: Mesh) -> Layout:
-        """The layout with one factor for each dimension."""
+        """Return the layout with one factor for each dimension."""
 
         def names(entry: Entry) -> tuple[str, ...]:
             if any(axis >= len(mesh.shape) for axis in _axes_of(entry)):
@@ -68,7 +68,7 @@ class TensorSpec:
         return Layout(tuple(map(names, self.dims_mapping))).with_partial(names(self.partial), self.partial_op or "sum")
 
     def piece(self, mesh: Mesh, device: Sequence[int]) -> tuple[range, ...]:
-        """The indices that the device at these coordinates holds. A table's row offset is `piece(...)[0].start`."""
+        """Return the indices that the device at these coordinates holds, as one range for each dimension."""
         if len(device) != len(mesh.shape) or not all(0 <= at < size for at, size in zip(device, mesh.shape)):
             raise ShardingError(f"a mesh of shape {mesh.shape} has no device {tuple(device)}")
         coordinates = dict(zip(mesh.names, device))

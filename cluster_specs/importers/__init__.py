@@ -9,7 +9,7 @@ from cluster_specs.presets import find_preset
 
 
 def import_cluster(path: PathLike, device: str | None = None, nodes: int | None = None) -> Cluster:
-    """A cluster from the output of `nvidia-smi topo -m`, or from Paddle's cluster JSON.
+    """Read a cluster from the output of `nvidia-smi topo -m`, or from Paddle's cluster JSON.
 
     `device` names a preset, and `nodes` resizes the result. What has to be assumed draws an InputWarning.
     """

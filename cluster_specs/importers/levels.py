@@ -22,7 +22,7 @@ def check_node_size(devices: int) -> None:
 def intra_node_data(
     devices: int, links: Mapping[tuple[int, int], PairLink], is_mesh: Callable[[PairLink, int], bool]
 ) -> dict[str, Any]:
-    """`intra_node` of a cluster file. `is_mesh` tells whether so many devices with such links have no switch."""
+    """Make a cluster file's `intra_node`. `is_mesh` tells whether so many devices with such links have no switch."""
     slowest: dict[int, PairLink] = {}  # by the size of the level, largest first
     for size in range(devices, 1, -1):
         outer = min(slowest, default=devices)

@@ -92,7 +92,7 @@ def _host(devices: int, paths: _Paths) -> dict[str, int]:
 
 
 def _tables(lines: list[list[str]]) -> list[_Table]:
-    """Each header of GPUs, with the rows of GPUs below it."""
+    """Find each header of GPUs, with the rows of GPUs below it."""
     tables: list[_Table] = []
     for words in lines:
         if words[:1] == ["GPU0"] and words[1:2] != ["X"]:
@@ -103,7 +103,7 @@ def _tables(lines: list[list[str]]) -> list[_Table]:
 
 
 def _matrix(lines: list[list[str]]) -> tuple[list[str], list[str], dict[str, dict[str, str]]]:
-    """The GPUs, the NICs, and each GPU's path to each of them."""
+    """Return the GPUs, the NICs, and each GPU's path to each of them."""
     matrices = []
     for columns, rows in _tables(lines):
         statuses = {word for row in rows for word in row if word in _PEER_STATUSES}
@@ -132,7 +132,7 @@ def _matrix(lines: list[list[str]]) -> tuple[list[str], list[str], dict[str, dic
 
 
 def _named_device(lines: list[list[str]], chosen: Preset | None) -> Preset | None:
-    """The preset that the user chose, or else the one that the text names."""
+    """Return the preset that the user chose, or else the one that the text names."""
     matches = filter(None, (_PRODUCT.search(" ".join(words)) for words in lines))
     # The plain table cuts long names short, and what it drops may be what tells two parts apart.
     products = sorted({name for match in matches if not (name := match[1] or match[2]).endswith("...")})

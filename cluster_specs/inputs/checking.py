@@ -15,7 +15,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 def fold_keys(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """The mapping with keys such as `Devices-Per-Node` spelt as `devices_per_node`."""
+    """Return the mapping with keys such as `Devices-Per-Node` spelt as `devices_per_node`."""
     return without_duplicates((re.sub(r"[\s-]+", "_", str(k).strip().lower()), v) for k, v in mapping.items())
 
 

@@ -20,7 +20,7 @@ def warn(message: str) -> None:
 
 
 def did_you_mean(word: str, options: Iterable[str]) -> str:
-    """A sentence to append to a message: the option nearest to `word`, or else all of them."""
+    """Return a sentence to append to a message, which names the option nearest to `word`, or else all of them."""
     by_folded = {option.lower(): option for option in options}
     if nearest := get_close_matches(str(word)[:100].lower(), by_folded, n=1):
         return f" Did you mean '{by_folded[nearest[0]]}'?"
@@ -30,7 +30,7 @@ def did_you_mean(word: str, options: Iterable[str]) -> str:
 
 
 def quoted(value: object) -> str:
-    """A user's value, short and free of control characters, to show in a message."""
+    """Show a user's value in a message, shortened and free of control characters."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     if isinstance(value, int) and value.bit_length() > 200:

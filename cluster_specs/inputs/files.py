@@ -21,7 +21,7 @@ PathLike = str | os.PathLike[str]
 
 
 def read_text(path: PathLike, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with plain newlines and no byte-order mark.
+    """Read a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with plain newlines and no byte-order mark.
 
     The encoding is not guessed from statistics: such detectors misread short files, and logs with escape codes.
     """
@@ -78,7 +78,7 @@ def _similar_file(path: Path) -> str:
 
 
 def plain_lines(text: str) -> list[str]:
-    """The lines of a program's output, without terminal escape codes, and none so long that it slows a pattern."""
+    """Split a program's output into lines, without terminal escape codes, and none so long that it slows a pattern."""
     # Pasting often loses the escape character and leaves the rest.
     return [re.sub(r"(?:\x1b|\^\[)?\[[0-9;]{1,20}m", "", line[:MAX_LINE_LENGTH]) for line in text.split("\n")]
 
@@ -97,7 +97,7 @@ def check_writable(path: PathLike) -> None:
 
 
 def _check_not_read_only(path: PathLike) -> None:
-    """Renaming a file over it would succeed. Its mode is looked at too, since root has access to every file."""
+    """Refuse a read-only file, which a rename would replace. Its mode is checked too, since root may write to any."""
     given = os.path.expanduser(path)
     if os.path.isfile(given) and not (os.access(given, os.W_OK) and os.stat(given).st_mode & _WRITE_BITS):
         raise InputError(f"{path}: cannot be written: it is read-only. Choose another name, or make it writable.")
@@ -152,7 +152,7 @@ def parse_json(text: str, path: PathLike) -> dict[str, Any]:
 
 
 def unfenced(text: str) -> str:
-    """Without the Markdown fences that get pasted along with an example."""
+    """Remove the Markdown fences that get pasted along with an example."""
     return re.sub(r"(?m)^```\w*$", "", text)
 
 

@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 
 def read_table(path: PathLike, columns: Mapping[str, type], required: Collection[str]) -> list[Row]:
-    """The rows under the header, which is the first line that names the most of `columns`.
+    """Read the rows under the header, which is the first line that names the most of `columns`.
 
     The cells of `int` and `float` columns come with a decimal point, whichever mark the table uses.
     """
@@ -65,7 +65,7 @@ def _delimiter(header: str) -> str:
 
 
 def _records(text: str, delimiter: str, path: PathLike) -> list[tuple[int, list[str]]]:
-    """With their line numbers, and without empty rows and comments."""
+    """List the rows with their line numbers, leaving out empty rows and comments."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
     try:
         records = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]

@@ -33,7 +33,7 @@ _RATE = re.compile(r"(?P<prefix>[kmgtp]i??|)(?P<what>bits?|bytes?|b)(?P<per>/s|/
 
 
 def _split(value: object, example: str, *, allow_zero: bool = False) -> tuple[Decimal, str]:
-    """The number, exactly, and the unit after it."""
+    """Return the exact number, and the unit after it."""
     text = ""
     if isinstance(value, str):
         text = unicodedata.normalize("NFKC", value[:200]).strip().replace("\N{MINUS SIGN}", "-")
@@ -64,7 +64,7 @@ def _scaled(value: object, units: Mapping[str, int | Decimal], example: str, *, 
 
 
 def parse_count(value: object) -> int:
-    """A whole number above zero. `k` is 1024; `M`, `B` (or `G`) and `T` are powers of ten; `Mi` and `Gi` of two."""
+    """Read a whole number above zero. `k` is 1024; `M`, `B` or `G`, and `T` are powers of ten; `Mi` and `Gi` of two."""
     count = _scaled(value, _COUNT_UNITS, "8192, 8k, 1e9 or 15T")
     if count != count.to_integral_value():
         raise InputError(f"{quoted(value)} is not a whole number.")
@@ -74,7 +74,7 @@ def parse_count(value: object) -> int:
 
 
 def parse_number(value: object) -> float:
-    """A finite number above zero, or a percentage."""
+    """Read a finite number above zero, or a percentage."""
     return float(_scaled(value, {"": 1, "%": Decimal("0.01")}, "0.8, with no unit"))
 
 
@@ -87,12 +87,12 @@ def parse_share(value: object) -> float:
 
 
 def parse_bytes(value: object) -> int:
-    """A size with its unit. `GB` is 10^9 bytes and `GiB` is 2^30."""
+    """Read a size with its unit. `GB` is 10^9 bytes and `GiB` is 2^30."""
     return max(1, round(_scaled(value, _BYTE_UNITS, "'80 GiB' or '80 GB'")))
 
 
 def parse_bytes_per_s(value: object) -> float:
-    """A bandwidth. `Gb/s`, `Gbit/s` and `gbps` are bits; `GB/s` is bytes; `gb/s` could be either and is refused."""
+    """Read a bandwidth. `Gb/s`, `Gbit/s` and `gbps` are bits; `GB/s` is bytes; `gb/s` is refused as ambiguous."""
     example = "'400 Gb/s' (bits) or '50 GB/s' (bytes)"
     number, unit = _split(value, example)
     match = _RATE.fullmatch(unit)
@@ -107,12 +107,12 @@ def parse_bytes_per_s(value: object) -> float:
 
 
 def parse_seconds(value: object) -> float:
-    """A duration with its unit. Zero is allowed, since a latency may be left out of the account."""
+    """Read a duration with its unit. Zero is allowed, since a latency may be left out of the account."""
     return float(_scaled(value, _TIME_UNITS, "'5 us' or '1.5 ms'", allow_zero=True))
 
 
 def parse_time_limit(value: object) -> float:
-    """Seconds, unless a unit says otherwise."""
+    """Read a duration, which is in seconds unless it has a unit."""
     return float(_scaled(value, _TIME_UNITS | {"": 1, "m": 60, "min": 60, "h": 3600}, "30, '30 s' or '2 min'"))
 
 
@@ -127,7 +127,7 @@ def parse_flops_per_s(value: object) -> float:
 
 
 def _format(value: float, unit: str, size: int | Decimal, parse: Callable[[object], float]) -> str:
-    """The shortest text in `unit` that parses back to exactly `value`."""
+    """Write the shortest text in `unit` that parses back to exactly `value`."""
     for digits in range(1, 25):
         text = f"{Decimal(f'{Decimal(value) / size:.{digits}g}').normalize():f} {unit}"
         if parse(text) == value:

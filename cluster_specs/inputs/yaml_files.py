@@ -58,7 +58,7 @@ def yaml_text(data: dict[str, Any], version: tuple[int, int] | None = None) -> s
 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
-    """The file's top-level mapping, with its keys folded. A `Schema` folds the keys of the mappings inside it."""
+    """Read a file's top-level mapping, and fold its keys. A `Schema` folds the keys of the mappings inside it."""
     return parse_yaml(read_text(path, MAX_YAML_BYTES), path)
 
 
@@ -124,7 +124,7 @@ def _check_nodes(roots: list[Node]) -> None:
 
 
 def _cause(error: MarkedYAMLError) -> str:
-    """The library's own words for two faults advise programmers to switch the check off."""
+    """Word a fault for users. For two faults, the library's own message advises switching the check off."""
     if isinstance(error, DuplicateKeyError):
         key = error.problem.split('"')[1]
         return f"duplicate key {quoted(key)}. Keep one"

@@ -23,7 +23,7 @@ def parse_nccl_log(text: str, source: str) -> list[NcclRun]:
 
 
 def _runs(tables: list[Table], source: str) -> list[NcclRun]:
-    """The tables that can be used. Whatever is left out draws a warning, or an error if nothing else remains."""
+    """Keep the tables that can be used. Whatever is left out draws a warning, or an error if nothing else remains."""
     runs, refusals = [], []
     for table in tables:
         name = f"{source}: {table.program}" if table.program and len(tables) > 1 else source

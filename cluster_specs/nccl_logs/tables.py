@@ -67,7 +67,7 @@ class Table:
     has_cpu_times: bool = False
 
     def add(self, row: Row) -> None:
-        """A size too small to deal out among the ranks is printed as 0, and moves nothing."""
+        """Add a row, unless its size was too small to deal out among the ranks, and so moved nothing."""
         if not (row.nbytes and row.elements):
             return
         if row.time_us > 0:

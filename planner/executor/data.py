@@ -19,12 +19,12 @@ def _generator(seed: int, name: str) -> np.random.Generator:
 
 
 def random_weights(graph: Graph, sizes: Sizes, seed: int = 0, jitter: float = 0.0) -> dict[str, Array]:
-    """`jitter` moves weights off their exact ones and zeros, behind which a misplaced piece would go unseen."""
+    """Draw weights. `jitter` moves them off exact ones and zeros, which would hide a misplaced shard."""
     return {name: _drawn(t, name, sizes, seed, jitter) for t in graph.parameters for name in graph.names_of(t)}
 
 
 def _drawn(tensor: Tensor, name: str, sizes: Sizes, seed: int, jitter: float) -> Array:
-    """A reference model starts as the model does."""
+    """Draw one weight. A reference model's starts as the model's own does."""
     shape = tensor.shape(sizes)
     spread = prod(shape[1:]) ** -0.5 if tensor.init == "normal" else jitter
     centre = 1.0 if tensor.init == "ones" else 0.0

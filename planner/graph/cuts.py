@@ -12,7 +12,7 @@ Edge = tuple[str, str]
 
 
 def cut_graph(graph: Graph, cuts: Sequence[str | Sequence[str]]) -> tuple[Graph, tuple[int, ...]]:
-    """The graph with every cut between two layers, and the positions at which its chunks begin and end."""
+    """Return the graph with every cut between two layers, and the positions at which its chunks begin and end."""
     stage_of = _stages(graph, [cut.split(",") if isinstance(cut, str) else cut for cut in cuts])
     stages = [{stage_of[graph.resolve(n.outputs[0], layer)] for n in layer.block.nodes} for layer in graph.layers]
     order = [stage for layer_stages in stages for stage in layer_stages]
@@ -31,7 +31,7 @@ def cut_graph(graph: Graph, cuts: Sequence[str | Sequence[str]]) -> tuple[Graph,
 
 
 def _stages(graph: Graph, cuts: Sequence[Sequence[str]]) -> dict[str, int]:
-    """Each op's stage. Without the cut edges the graph falls into parts, each after the cuts that lead to it."""
+    """Find each op's stage. Without the cut edges the graph falls into parts, each after the cuts that lead to it."""
     import networkx
 
     op_of: dict[str, str] = {}
@@ -82,7 +82,7 @@ def _edges(entry: str, op_of: dict[str, str], readers: dict[str, list[str]]) -> 
 
 
 def _unrolled(graph: Graph) -> list[list[Node]]:
-    """Each layer's ops, with tensors of its own."""
+    """Copy each layer's ops, with tensors of its own."""
     tensors = {name: tensor for name, tensor in graph.tensors.items() if INDEX not in name}
 
     def own(tensor: Tensor, layer: Layer) -> Tensor:

@@ -82,7 +82,7 @@ class Node:
         }
 
     def labels(self, declared: str) -> tuple[str, ...]:
-        """The labels that a label of the op's declaration became, when other ops split it into factors."""
+        """Return the labels that a label of the op's declaration became, when other ops split it into factors."""
         return self._refinements.get(declared, ())
 
     @cached_property
@@ -190,7 +190,7 @@ class Graph:
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
-        """In the order in which they run."""
+        """The layers, in the order in which they run."""
         return tuple(layer for stack in self.stacks for layer in stack)
 
     @cached_property
@@ -272,7 +272,7 @@ class Graph:
 
     @cached_property
     def shared_parameters(self) -> frozenset[Tensor]:
-        """Those that more than one layer reads."""
+        """The parameters that more than one layer reads."""
         uses = Counter[Tensor]()
         for block, labels in self.blocks:
             uses.update({tensor: 1 if INDEX in tensor.name else len(labels) for tensor in block.parameters})
@@ -280,7 +280,7 @@ class Graph:
 
     @cached_property
     def exported(self) -> frozenset[Tensor]:
-        """Activations that outlive the layer that makes them."""
+        """The activations that outlive the layer that makes them."""
         crossing = [tensor for block, _ in self.blocks for tensor in block.reads]
         carried = [t for block, _ in self.blocks for carry in block.carries for t in (carry.initial, carry.result)]
         return frozenset(t for t in (*crossing, *carried, *self.outputs, self.loss) if t in self.producer)
@@ -304,13 +304,13 @@ class Graph:
         return anchor
 
     def names_of(self, tensor: Tensor) -> list[str]:
-        """A tensor's name in each repeat of its block."""
+        """List a tensor's name in each repeat of its block."""
         if INDEX not in tensor.name:
             return [tensor.name]
         return [tensor.name.replace(INDEX, label) for label in self.labels[self.home[tensor]]]
 
     def resolve(self, tensor: Tensor, layer: Layer) -> str:
-        """The name of the one tensor that a layer means by `tensor`."""
+        """Name the one tensor that a layer means by `tensor`."""
         for at, carry in enumerate(layer.block.carries):
             if tensor is carry.inner:
                 if previous := self._previous_in_stack.get(layer):
@@ -324,6 +324,6 @@ class Graph:
         return self._stack_results.get(tensor) or tensor.name.replace(INDEX, self.labels[home][-1])
 
     def parameter_count(self, sizes: Sizes | None = None) -> int:
-        """Frozen parameters count, and buffers do not."""
+        """Count the parameters, including frozen ones but not buffers."""
         counted = (tensor for tensor in self.parameters if not tensor.buffer)
         return sum(tensor.elements(sizes or self.sizes) * len(self.names_of(tensor)) for tensor in counted)

@@ -11,7 +11,7 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
 def fingerprint(files: Sequence[Path]) -> str:
-    """SHA-256 of each file's size and of 4 MiB spread evenly over it, since reading terabytes would take hours."""
+    """Hash each file's size and 4 MiB spread evenly over it, since reading terabytes would take hours."""
     digest = hashlib.sha256()
     for file in files:
         if os.path.exists(file) and not os.path.isfile(file):  # opening a pipe would wait for ever

@@ -35,7 +35,7 @@ def _ending(suffix: str) -> Callable[[Any], bool]:
 
 
 def _of_torch(module: str, name: str) -> Callable[[Any], bool]:
-    """Whoever holds such an object has imported its module."""
+    """Test for a PyTorch class without importing it. Whoever holds such an object has imported its module."""
     return lambda source: isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
@@ -49,7 +49,7 @@ def _has_adapter_config(text: str) -> bool:
 
 
 def _is_hub_id(text: str) -> bool:
-    """`owner/name`, unless it looks more like a mistyped path."""
+    """Tell whether the text is `owner/name`, and does not look more like a mistyped path."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not os.path.isdir(Path(text).parent)
 
 
@@ -83,7 +83,7 @@ SOURCES = {
 
 
 def load_model(source: Any, example_inputs: Any = None, loss: str | None = None) -> Graph:
-    """A preset, a Hugging Face config (a file, its folder, a dict or a hub id), an ONNX file or a PyTorch model."""
+    """Load a preset, a Hugging Face config (a file, folder, dict or hub id), an ONNX file or a PyTorch model."""
     given = {
         name: value for name, value in {"example_inputs": example_inputs, "loss": loss}.items() if value is not None
     }
@@ -103,7 +103,7 @@ def load_model(source: Any, example_inputs: Any = None, loss: str | None = None)
 
 
 def saved_weights(origin: Mapping[str, Any]) -> Mapping[str, Array] | None:
-    """The weights that a plan file points to, read when they are first needed."""
+    """Return the weights that a plan file points to, which are read when they are first needed."""
     kind = SOURCES.get(str(origin.get("kind")))
     return _function(kind.weights)(origin) if kind and kind.weights else None
 

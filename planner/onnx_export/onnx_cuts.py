@@ -34,7 +34,7 @@ class Dataflow:
         return not self.varying.intersection(self.nodes[at].output)
 
     def ancestors(self, names: Iterable[str]) -> set[int]:
-        """The nodes that these tensors depend on."""
+        """Find the nodes that these tensors depend on."""
         found, pending = set(), list(names)
         while pending:
             if (at := self.producer.get(pending.pop())) is not None and at not in found:
@@ -43,7 +43,7 @@ class Dataflow:
         return found
 
     def weights_of(self, at: int) -> set[str]:
-        """The tensors that do not depend on the inputs and that a node reads, directly or through static nodes."""
+        """Find the tensors that do not depend on the inputs and that a node reads, directly or through static nodes."""
         direct = set(self.reads[at]) - self.varying
         return direct.union(*(self.reads[static] for static in self.ancestors(direct)))
 
@@ -81,7 +81,7 @@ def stages_from_cuts(flow: Dataflow, cuts: Sequence[Cut]) -> dict[int, int]:
 
 
 def stages_from_contents(flow: Dataflow, contents: Sequence[tuple[set[str], set[str]]]) -> dict[int, int]:
-    """From the weights that each stage reads and the tensors that it hands on, as far as these kept their names."""
+    """Assign the nodes by the weights that each stage reads and the tensors that it sends, where their names match."""
     stage_of: dict[int, int] = {}
     weight_readers = {at: flow.weights_of(at) for at in flow.live}
     for index, (weights, tensors) in enumerate(contents[:-1]):
@@ -106,7 +106,7 @@ def stages_from_contents(flow: Dataflow, contents: Sequence[tuple[set[str], set[
 
 
 def _up_to_narrowest(flow: Dataflow, done: set[int], free: list[int]) -> list[int]:
-    """The `free` nodes that can run next, up to where the fewest tensors cross."""
+    """List the `free` nodes that can run next, up to where the fewest tensors cross."""
 
     def crossing() -> int:
         held = flow.varying & {name for at in done for name in (*flow.reads[at], *flow.nodes[at].output)}
@@ -123,7 +123,7 @@ def _up_to_narrowest(flow: Dataflow, done: set[int], free: list[int]) -> list[in
 
 
 def _edges(flow: Dataflow, cut: Cut) -> dict[str, set[int]]:
-    """Each tensor of a cut, with the nodes that read it on the far side."""
+    """Map each tensor of a cut to the nodes that read it on the far side."""
     items = ([cut] if cut in flow.producer else cut.split(",")) if isinstance(cut, str) else cut
     edges: dict[str, set[int]] = defaultdict(set)
     for item in filter(None, (item if item in flow.producer else item.strip() for item in items)):

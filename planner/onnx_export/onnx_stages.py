@@ -104,7 +104,7 @@ def _write_stages(
 def _stage(
     model: onnx.ModelProto, flow: Dataflow, nodes: list[int], values: Mapping[str, list[onnx.ValueInfoProto]]
 ) -> onnx.ModelProto:
-    """A weight that several stages read is in each of them."""
+    """Make one stage's model. A weight that several stages read is in each of them."""
     whole, results = model.graph, values["sends"] + values["outputs"]
     read = {name for at in nodes for name in flow.reads[at]} | {value.name for value in results}
     static = flow.ancestors(read - flow.varying)
@@ -173,7 +173,7 @@ def _trial_run(model: onnx.ModelProto, path: PathLike, names: list[str]) -> list
 
 
 def _described(value: onnx.ValueInfoProto) -> dict[str, Any]:
-    """A size is a number, a name, or null where it is not known."""
+    """Describe a value for the manifest. A size is a number, a name, or null where it is not known."""
     if not value.type.HasField("tensor_type"):
         return {"name": value.name, "dtype": value.type.WhichOneof("value"), "shape": None}
     tensor = value.type.tensor_type
@@ -182,7 +182,7 @@ def _described(value: onnx.ValueInfoProto) -> dict[str, Any]:
 
 
 def _save(stage: onnx.ModelProto, file: Path) -> set[Path]:
-    """Returns the files written."""
+    """Write a stage, and return the files that it takes."""
     weights, written = [tensor for tensor in stage.graph.initializer if len(tensor.dims) > 1], {file}
     if sum(len(tensor.raw_data) for tensor in weights) > _MAX_INLINE_BYTES:
         data, offset, pieces = file.with_name(f"{file.name}.data"), 0, []
@@ -198,7 +198,7 @@ def _save(stage: onnx.ModelProto, file: Path) -> set[Path]:
 
 
 def _earlier_files(folder: Path) -> set[Path]:
-    """The stages that an earlier split left in the folder, by its manifest."""
+    """Find the stages that an earlier split left in the folder, by its manifest."""
     with suppress(InputError, KeyError, TypeError):
         names = [f"{stage['file']}{end}" for stage in read_json(folder / MANIFEST)["stages"] for end in ("", ".data")]
         return {folder / name for name in names if _STAGE_FILE.fullmatch(name)}

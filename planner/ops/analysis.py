@@ -22,7 +22,7 @@ def gradients_of(node: Node) -> Sequence[Gradient]:
 
 @cached_on_owner
 def needs_gradient(graph: Graph) -> frozenset[Tensor]:
-    """The tensors on a differentiable path from a trainable parameter to the loss."""
+    """Find the tensors on a differentiable path from a trainable parameter to the loss."""
     edges = [
         (node.inputs[position], output)
         for node in graph.nodes
@@ -48,7 +48,7 @@ def _reached(found: set[Tensor], edges: list[tuple[Tensor, Tensor]]) -> set[Tens
 
 @cached_on_owner
 def whole_factors(graph: Graph) -> frozenset[str]:
-    """Factors that some op cannot cut. What is sliced off does not count: it can be cut at no cost afterwards."""
+    """Find the factors that some op cannot shard. The result of a slice can be sharded freely, so it does not count."""
     return frozenset(
         node.factor_of[label]
         for node in graph.nodes
@@ -76,7 +76,7 @@ def _loss_terms(graph: Graph, total: Tensor) -> set[Tensor]:
 
 @cached_on_owner
 def mixes_samples(graph: Graph) -> str | None:
-    """Why the batch cannot be split into micro-batches, if it cannot."""
+    """Say why the batch cannot be split into micro-batches, if it cannot."""
     first = graph.outputs[0]
     own_loss = graph.loss_name == "identity" and not first.factors
     if BATCH in graph.fixed or not (own_loss or any(dim[:1] == (BATCH,) for dim in first.dims)):
@@ -114,7 +114,7 @@ def _is_term(graph: Graph, number: Tensor) -> bool:
 
 @cached_on_owner
 def has_sequence(graph: Graph) -> bool:
-    """A model that regroups its tokens has a length, but no dimension of it that devices could share."""
+    """Tell whether some tensor has the sequence as a dimension. None has in a model that regroups its tokens."""
     return any(SEQ in tensor.factors for tensor in graph.tensors.values())
 
 
@@ -128,13 +128,13 @@ def sequence_length(graph: Graph) -> int | None:
 
 @cached_on_owner
 def can_cut_context(graph: Graph) -> bool:
-    """Whether tokens may be dealt to devices in any order: only ops that know their positions mix them."""
+    """Tell whether tokens may be dealt to devices in any order, since only ops that know their positions mix them."""
     mixing = (node for node in graph.nodes for label in node.rule.whole if node.factor_of[label] == SEQ)
     return has_sequence(graph) and all(OPS[node.op].knows_positions for node in mixing)
 
 
 def forward_matmul_flops(graph: Graph, sizes: Sizes) -> int:
-    """Two for each multiply-add, and attention without the causal discount, as PyTorch's counter has it."""
+    """Count two for each multiply-add, and attention without the causal discount, as PyTorch's counter does."""
     return _matmul_flops(graph, tuple(sizes.items()), False)
 
 
@@ -182,7 +182,7 @@ def heads_and_routers(graph: Graph) -> frozenset[Node]:
 
 
 def looked_up(graph: Graph, tensor: Tensor, ids: Array, sizes: Sizes) -> Iterator[tuple[Array, int]]:
-    """Each part of these ids that indexes something, with how many rows that has: a column may have its own table."""
+    """Yield each part of these ids that indexes a table, with that table's rows. A column may have its own table."""
     for node, at in graph.readers.get(tensor, ()):
         op, local_op = OPS[node.op], LocalOp(node, (), ShapeEnv(sizes, Mesh(())))
         if op.lookup and op.lookup.indices == at:
@@ -201,7 +201,7 @@ def check_ids(graph: Graph, tensor: Tensor, given: Array, sizes: Sizes, name: st
 
 
 def unsupported_ops(graph: Graph) -> list[str]:
-    """The names of the ops that an importer had no rule for."""
+    """Name the ops that an importer had no rule for."""
     return sorted({node.attrs["name"] for node in graph.nodes if node.op == "opaque"})
 
 

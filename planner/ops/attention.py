@@ -30,7 +30,7 @@ _HIDDEN = -1e300  # a masked score; finite, so that a row with no visible key st
 
 
 def _heads_first(local_op: LocalOp, x: Array) -> Array:
-    """[b, h, s, d] from the op's layout, and back."""
+    """Convert from the op's layout to [batch, heads, seq, features], or back."""
     return x.swapaxes(1, 2) if local_op.attrs.get("layout", "bshd") == "bshd" else x
 
 
@@ -43,7 +43,7 @@ def score_scale(local_op: LocalOp) -> float:
 
 
 def _scores(local_op: LocalOp, q: Array, k: Array, mask: Sequence[Array]) -> tuple[Array, Any]:
-    """The masked scores, and their slope with respect to q . k."""
+    """Return the masked scores, and their derivative with respect to q . k."""
     scores = _heads_first(local_op, q) @ _per_query_head(local_op, k).swapaxes(2, 3) * score_scale(local_op)
     slope = score_scale(local_op)
     if cap := local_op.attrs.get("softcap"):
@@ -66,7 +66,7 @@ def _scores(local_op: LocalOp, q: Array, k: Array, mask: Sequence[Array]) -> tup
 
 
 def alibi_slopes(local_op: LocalOp) -> Any:
-    """A geometric series over a power of two of the heads. Further heads take slopes halfway between those."""
+    """The slopes are a geometric series over a power of two of the heads. Further heads take slopes between those."""
     labels = local_op.node.labels("kv") + local_op.node.labels("g")
     heads, series = local_op.index(labels), 1 << local_op.full_count(labels).bit_length() - 1
     return 2.0 ** (-8 / series * np.where(heads < series, heads + 1, heads - series + 0.5))
@@ -122,7 +122,7 @@ def _attention_gradient(local_op: LocalOp, dy: Array, q: Array, k: Array, v: Arr
 
 
 def merge_attention(local_op: LocalOp, a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
-    """(result, log-sum-exp) over two sets of keys, from those over each."""
+    """Combine the result and the log-sum-exp over one set of keys with those over another."""
     (result_a, log_a), (result_b, log_b) = a, b
     log_total = np.logaddexp(log_a, log_b)
     share_a, share_b = (_heads_first(local_op, np.exp(log - log_total)[..., None]) for log in (log_a, log_b))
@@ -166,20 +166,20 @@ def _reaches(local_op: LocalOp) -> list[float]:
 
 
 def _unmasked_share(local_op: LocalOp) -> float:
-    """A query sees the keys within its reach before it, and unless it is causal, those after it too."""
+    """Return the share of the scores that no mask hides. Unless it is causal, a query sees keys on both sides."""
     sides, reaches = 1 if local_op.attrs.get("causal") else 2, _reaches(local_op)
     return sides * sum(_seen_before(local_op, reach, 1) for reach in reaches) / len(reaches)
 
 
 def _seen_before(local_op: LocalOp, reach: float, parts: Number) -> Number:
-    """The mean share of the keys that a causal query sees, in the last of so many parts of the sequence."""
+    """Return the mean share of the keys that a causal query sees, in the last of so many parts of the sequence."""
     if local_op.attrs.get("chunked") and reach < 1:
         return reach / 2
     return reach - reach**2 / (2 * parts)
 
 
 def _visible_share(local_op: LocalOp) -> Number:
-    """The share of the scores that a flash kernel computes, on the device that has the most."""
+    """Return the share of the scores that a flash kernel computes, on the device that has the most."""
     if not local_op.attrs.get("causal"):
         return _unmasked_share(local_op) if local_op.attrs.get("chunked") else 1.0
     mesh, reaches = local_op.shape_env.mesh, _reaches(local_op)

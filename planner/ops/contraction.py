@@ -57,7 +57,7 @@ def _density(node: Node) -> float:
 
 
 def _work(target: int) -> Work:
-    """Of computing one of the tensors (the inputs, then the output) from the others."""
+    """Describe the work of computing one tensor from the others. `target` counts the inputs and then the output."""
 
     def work(local_op: LocalOp, nbytes: float) -> list[Kernel]:
         tensors = list(local_op.node.inputs + local_op.node.outputs)

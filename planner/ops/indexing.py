@@ -15,7 +15,7 @@ from spmd_rules.rule import Rule
 
 
 def _local_rows(local_op: LocalOp, ids: Array) -> tuple[Array, Array]:
-    """Each id's row in this device's piece of the table, and whether the piece has it at all."""
+    """Return each id's row in this device's shard of the table, and whether the shard has it at all."""
     held = local_op.index(local_op.node.labels("v"))
     rows = np.minimum(np.searchsorted(held, ids), len(held) - 1)
     return rows, held[rows] == ids
@@ -95,7 +95,7 @@ _define_lookup("take_along_axis", _taken_along)
 
 @rule_of("positions")
 def _positions_rule(shapes: list[Shape], shape: Sequence[int]) -> Rule:
-    """0, 1, 2, ... for a one-dimensional `shape`."""
+    """The result is 0, 1, 2, ... in the one-dimensional `shape`."""
     return declare("-> s", shapes, sizes={"s": shape[0]})
 
 
@@ -104,7 +104,7 @@ define("positions", lambda local_op: local_op.index(local_op.node.labels("s")).c
 
 @rule_of("overlay")
 def _overlay_rule(shapes: list[Shape], add: bool = False) -> Rule:
-    """Tokens, and others that take the place of the first of them, or are added to those. Images enter a decoder so."""
+    """The second input replaces the first tokens, or is added to them. That is how images enter a decoder."""
     return declare("b s h, b i h -> b s h", shapes, whole="i", linear=((0, 1),))
 
 

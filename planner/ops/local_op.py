@@ -98,7 +98,7 @@ class LocalOp:
         self._indices: dict[tuple[str, ...], Array] = {}
 
     def attr(self, name: str, default: Any = None) -> Any:
-        """An attribute. One that differs between a block's repeats is written `{"by_repeat": [...]}`."""
+        """Read an attribute. One that differs between a block's repeats is written `{"by_repeat": [...]}`."""
         value = self.attrs.get(name, default)
         return value["by_repeat"][self.rng_context.repeat] if isinstance(value, dict) else value
 
@@ -106,7 +106,7 @@ class LocalOp:
         return prod([self.local[label] for label in labels])
 
     def size(self, declared: str) -> int:
-        """The local size of a label of the op's declaration."""
+        """Return the local size of a label of the op's declaration."""
         return self.count(self.node.labels(declared))
 
     def full_count(self, labels: Any) -> int:
@@ -136,7 +136,7 @@ class LocalOp:
         return self.shape_env.dtype(self.node.outputs[0])
 
     def index(self, labels: tuple[str, ...]) -> Array:
-        """The global index of each local position along the dimension made of these labels."""
+        """Return the global index of each local position along the dimension made of these labels."""
         if labels not in self._indices:
             index = np.zeros(1, dtype=np.int64)
             for label in labels:
@@ -145,7 +145,7 @@ class LocalOp:
         return self._indices[labels]
 
     def element_index(self, labels: tuple[str, ...]) -> Array:
-        """A flat index for each local element that is the same under every layout and micro-batch size."""
+        """Give each local element a flat index that is the same under every layout and micro-batch size."""
         samples = [label for label in labels if self.node.factor_of[label] == BATCH][:1]
         index, stride = np.zeros((1,) * len(labels), dtype=np.int64), 1
         for label in [*(label for label in reversed(labels) if label not in samples), *samples]:

@@ -34,7 +34,7 @@ def _every_gradient(kernel: Any, work: Work) -> Any:
 
 @rule_of("causal_conv")
 def _causal_conv_rule(shapes: list[Shape], silu: bool = False, dilation: int = 1) -> Rule:
-    """x as [batch, seq, channels], a weight as a depthwise `Conv1d` has it, and optionally a bias."""
+    """The inputs are x as [batch, seq, channels], the weight of a depthwise `Conv1d`, and optionally a bias."""
     if dilation < 1:
         raise ShardingError(f"the dilation must be at least 1, not {dilation}")
     bias = ", c" if len(shapes) > 2 else ""
@@ -42,7 +42,7 @@ def _causal_conv_rule(shapes: list[Shape], silu: bool = False, dilation: int = 1
 
 
 def _lags(local_op: LocalOp) -> list[int]:
-    """How many tokens each tap looks back."""
+    """List how many tokens each tap looks back."""
     return [tap * local_op.attrs.get("dilation", 1) for tap in reversed(range(local_op.size("k")))]
 
 
@@ -118,7 +118,7 @@ def _product_flops(work: Work) -> Any:
 
 @rule_of("state_space_scan")
 def _state_space_rule(shapes: list[Shape], chunk: int = SCAN_CHUNK) -> Rule:
-    """Mamba's x, time step, A, B, C and D. Groups of heads share B and C. Mamba-1 has an A for each state too.
+    """The inputs are Mamba's x, time step, A, B, C and D. Groups of heads share B and C. Mamba-1's A is a matrix.
 
     state = exp(step A) state + step x B', and y = state C + D x.
     """
@@ -201,7 +201,7 @@ define(
 
 @rule_of("gated_delta_rule")
 def _delta_rule(shapes: list[Shape]) -> Rule:
-    """q, k, v, the log of the decay, and beta. Groups of heads share q and k, which are scaled to length 1.
+    """The inputs are q, k, v, the log of the decay, and beta. Groups of heads share q and k, which are normalised.
 
     The state decays, for each head or for each feature of its keys, and then moves what it holds for the key a share
     beta of the way to the value. The result is what it then holds for the query, over the root of the keys' size.

@@ -107,7 +107,7 @@ define(
 
 @rule_of("relabel")
 def _relabel_rule(shapes: list[Shape], axis: int) -> Rule:
-    """The same elements, with other factors along `axis`. Each device places those that it has, and zeros elsewhere."""
+    """The result has the same elements, with other factors along `axis`. A device writes zeros for those it lacks."""
     old = dim_labels(len(shapes[0]))
     new = [*old[:axis], "new", *old[axis + 1 :]]
     old[axis] = "old"

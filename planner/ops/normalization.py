@@ -108,7 +108,7 @@ _define_norm("group_norm", _groups, centred=True)
 
 @rule_of("gated_rms_norm")
 def _gated_rms_norm_rule(shapes: list[Shape], eps: float = 1e-5, gate_first: bool = False) -> Rule:
-    """x, a gate and a scale. The result is multiplied by silu(gate), or x is before the norm if `gate_first`."""
+    """The inputs are x, a gate and a scale. silu(gate) multiplies the result, or x before the norm if `gate_first`."""
     return declare("... n, ... n, ... n -> ... n", shapes, whole="n")
 
 

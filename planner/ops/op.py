@@ -16,7 +16,7 @@ Work = Callable[[LocalOp, float], Sequence[Kernel]]
 
 
 def streaming(passes: float = 1.0) -> Work:
-    """One kernel that is bound by memory, and goes over its operands this many times."""
+    """Describe one kernel that is bound by memory, and goes over its operands this many times."""
     return lambda local_op, nbytes: [Kernel("memory", 0.0, passes * nbytes, local_op.dtype)]
 
 
@@ -98,7 +98,7 @@ class Op:
     unfused: Unfused | None = None
 
     def results(self, node: Node) -> tuple[Tensor, ...]:
-        """The outputs without the residuals."""
+        """Return the node's outputs without its residuals."""
         return node.outputs[: len(node.outputs) - len(self.residuals(node.rule, node.attrs))]
 
     def forward_kernels(self, local_op: LocalOp) -> Sequence[Kernel]:

@@ -61,7 +61,7 @@ def _work(products: int) -> Work:
 
 
 def opaque_warning(graph: Graph) -> str | None:
-    """One message that names every op without a rule, and says what it costs."""
+    """Write one message that names every op without a rule, and says what it costs."""
     shape_env, calls, nbytes, flops, whole = ShapeEnv(graph.sizes, Mesh(()), "bf16"), Counter[str](), 0.0, 0.0, False
     for block, labels in graph.blocks:
         for local_op in (LocalOp(node, (), shape_env) for node in block.nodes if node.op == "opaque"):

@@ -15,7 +15,7 @@ from spmd_rules.rule import Rule
 
 
 def uniform_draws(local_op: LocalOp, labels: tuple[str, ...], stream: str = "") -> Array:
-    """Numbers from 0 to below 1: a hash (SplitMix64's finaliser) of seed, step, op, layer and global index."""
+    """Draw from 0 to below 1, by hashing the seed, step, op, layer and global index with SplitMix64's finaliser."""
     rng_context = local_op.rng_context
     name = local_op.node.name.replace(INDEX, rng_context.layer)
     key = zlib.crc32(f"{rng_context.seed} {rng_context.step} {name}{stream}".encode())
@@ -26,7 +26,7 @@ def uniform_draws(local_op: LocalOp, labels: tuple[str, ...], stream: str = "") 
 
 
 def keep_mask(local_op: LocalOp, labels: tuple[str, ...], rate: float) -> Array:
-    """Which elements dropout keeps."""
+    """Return which elements dropout keeps."""
     if not local_op.rng_context.dropout:
         return np.ones(local_op.count(labels), dtype=bool)
     return uniform_draws(local_op, labels) >= rate
@@ -61,7 +61,7 @@ define(
 
 @rule_of("random")
 def _random_rule(shapes: list[Shape], shape: Sequence[int], normal: bool = False, below: int | None = None) -> Rule:
-    """Uniform from 0 to below 1, or standard `normal`, or whole numbers from 0 to `below`."""
+    """The draws are uniform from 0 to below 1, or standard `normal`, or whole numbers from 0 to `below`."""
     labels = dim_labels(len(shape))
     return declare(f"-> {written(labels)}", shapes, sizes=dict(zip(labels, shape)))
 

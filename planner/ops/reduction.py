@@ -16,7 +16,7 @@ def reduced_axes(local_op: LocalOp) -> tuple[int, ...]:
 
 
 def _spread(local_op: LocalOp, result: Array) -> Array:
-    """A result, or its gradient, repeated over the input's shape."""
+    """Repeat a result, or its gradient, over the input's shape."""
     shape, axes = local_op.input_shapes[0], reduced_axes(local_op)
     return np.broadcast_to(result.reshape([1 if i in axes else size for i, size in enumerate(shape)]), shape)
 

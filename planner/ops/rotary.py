@@ -23,7 +23,7 @@ def _rotary_rule(
     long_frequencies: Any = None,
     stretch: Any = None,
 ) -> Rule:
-    """x as [batch, seq, heads, d]. From `start`, 2 * len(frequencies) features turn, in halves or `interleaved` pairs.
+    """x is [batch, seq, heads, d]. From `start`, 2 * len(frequencies) features turn, in halves or `interleaved` pairs.
 
     A sequence longer than `short_length` takes the `long_frequencies`, or has them slowed by dynamic NTK's `stretch`.
     A second input, [seq, axes], gives each token's place in a grid, whose axes share out the frequencies.

@@ -18,7 +18,7 @@ from spmd_rules.rule import Rule
 
 @rule_of("top_k_mask")
 def _top_k_rule(shapes: list[Shape], k: int, groups: int = 1, top_groups: int = 1, ranked_by: int = 2) -> Rule:
-    """True at the k largest of the last dimension, among the `top_groups` whose `ranked_by` largest add up highest."""
+    """It marks the k largest of the last dimension, in the `top_groups` whose `ranked_by` largest add up highest."""
     return declare("... e -> ... e", shapes, whole="e", fixed="e")
 
 
@@ -39,7 +39,7 @@ define("top_k_mask", _top_k_mask, [], dtype=lambda *_: "bool")
 
 @rule_of("dispatch")
 def _dispatch_rule(shapes: list[Shape], k: int) -> Rule:
-    """Tokens, and a mask with k experts for each."""
+    """The inputs are the tokens, and a mask with k experts for each."""
     return declare("... h, ... e -> e ... h", shapes, whole="e h", no_gradient=(1,))
 
 
@@ -57,7 +57,7 @@ define(
 
 @rule_of("combine")
 def _combine_rule(shapes: list[Shape]) -> Rule:
-    """The experts' results, and each token's gates, which are zero for the experts that it did not visit."""
+    """The inputs are the experts' results and each token's gates, which are zero for experts that it did not visit."""
     return declare("e ... h, ... e -> ... h", shapes, whole="e h")
 
 

@@ -49,7 +49,7 @@ def _unpadded(local_op: LocalOp, x: Array) -> Array:
 
 
 def _taps(local_op: LocalOp) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
-    """For each place in the window: its index in the weight, and the elements of the padded input that it meets."""
+    """Yield, for each place in the window, its index in the weight and the elements of the padded input it meets."""
     ways, steps = window_ways(local_op), _sides(local_op).steps[2:]
     for tap in product(*(range(way.size) for way in ways)):
         starts = [at * way.dilation for at, way in zip(tap, ways)]
@@ -58,7 +58,7 @@ def _taps(local_op: LocalOp) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]
 
 
 def _by_group(local_op: LocalOp, x: Array) -> Array:
-    """[batch, groups, channels of a group, places]"""
+    """Reshape to [batch, groups, channels of a group, places]."""
     return x.reshape(x.shape[0], local_op.size("g"), x.shape[1] // local_op.size("g"), -1)
 
 

@@ -27,7 +27,7 @@ def pure_aten() -> frozenset[str]:
 
 
 def admit(operator: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether this call, made by the user's own model, can be made again. If so, it is allowed in this process."""
+    """Tell whether this call, made by the user's own model, can be made again. If so, allow it in this process."""
     if not _is_plain(operator, arguments):
         return False
     if operator.namespace != "aten":
@@ -51,7 +51,7 @@ def check_allowed(call: Any) -> None:
 
 
 def call_in_torch(attrs: Mapping[str, Any], *tensors: Any) -> list[Any]:
-    """The results of an opaque op with these attributes. `NotImplementedError` says that it cannot run here."""
+    """Run an opaque op with these attributes. `NotImplementedError` says that it cannot run here."""
     no_kernel = f"the op {attrs.get('name')} has no rule, and no kernel that can run here"
     if "call" not in attrs:
         raise NotImplementedError(no_kernel)
@@ -95,7 +95,7 @@ def _refusal(name: object) -> InputError:
 
 
 def _operator(full_name: str) -> Any:
-    """None if PyTorch is not installed, or does not have it."""
+    """Find an operator by name. Return None if PyTorch is not installed, or does not have it."""
     try:
         import torch
     except ImportError:
@@ -106,7 +106,7 @@ def _operator(full_name: str) -> Any:
 
 
 def _is_plain(operator: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether this overload writes to no argument, gives only tensors, and is given only tensors, numbers and modes."""
+    """Tell whether this overload writes to no argument, gives only tensors, and takes only plain values."""
     schema = operator._schema
     given = [each for each in schema.arguments if arguments.get(each.name) is not None]
     return (

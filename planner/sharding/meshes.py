@@ -70,6 +70,6 @@ def build_mesh(
 
 @lru_cache(maxsize=4096)
 def without_stages(mesh: Mesh) -> Mesh:
-    """The devices of one stage. Layouts refer to this mesh, which is the same whatever the order on the network."""
+    """Return the mesh of one stage. Layouts refer to it, and it is the same whatever the order on the network."""
     axes = [axis for role in DEFAULT_ORDER[1:] for axis in mesh.axes(role)]
     return Mesh([mesh.sizes[axis] for axis in axes], axes, mesh.groups | {"pp": ()})

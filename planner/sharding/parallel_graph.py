@@ -49,7 +49,7 @@ class ParallelGraph:
 
     @property
     def reshards(self) -> list[Reshard]:
-        """A repeated block's are listed once, with `{i}` in their names."""
+        """The reshards of the forward pass. Those of a repeated block are listed once, with `{i}` in their names."""
         return [entry for entry in self._walk() if isinstance(entry, Reshard)]
 
     def __repr__(self) -> str:

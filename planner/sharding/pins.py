@@ -21,7 +21,7 @@ class Pin(NamedTuple):
 
 
 def pinned_tensors(graph: Graph, pattern: str) -> list[Tensor]:
-    """The repeats of a block share one layout, so naming a tensor in one of them names it in all."""
+    """Find a pattern's tensors. The repeats of a block share one layout, so naming one names all."""
     names = {name: tensor for tensor in graph.tensors.values() for name in (tensor.name, *graph.names_of(tensor))}
     names |= {alias: names[name] for alias, name in graph.aliases.items() if name in names}
     found = [tensor for name, tensor in names.items() if name == pattern or fnmatchcase(name, pattern)]
@@ -72,7 +72,7 @@ def _on_factors(graph: Graph, tensor: Tensor, written: WrittenLayout, mesh: Mesh
 
 
 def _dealt(graph: Graph, factors: tuple[str, ...], axes: Axes, mesh: Mesh, sizes: Sizes) -> list[Axes]:
-    """A cut of a dimension goes to the factor that the ops can work with: the heads of a fused QKV, say."""
+    """Give each axis that cuts a dimension to the factor that suits the ops, such as the heads of a fused QKV."""
     if axes and not factors:
         raise ShardingError("a dimension of size 1 cannot be cut")
     cuts: list[Axes] = [()] * len(factors)

@@ -67,7 +67,7 @@ def complete(
 
 @cached_on_owner
 def _uses(graph: Graph) -> dict[Tensor, list[tuple[Node, int | None, tuple[str, ...]]]]:
-    """The ops at each tensor: which input it is (None for an output) and its labels there. A carry is one tensor."""
+    """List the ops at each tensor, with which input it is (None for an output) and its labels. A carry counts once."""
     uses = defaultdict(list)
     for node in graph.nodes:
         places = (*range(len(node.inputs)), *[None] * len(node.outputs))
@@ -125,7 +125,7 @@ def _uncut_choice(graph: Graph, node: Node, axis: str, later: Mapping[Node, Stra
 
 
 def _nesting_order(mesh: Mesh, layouts: Sequence[Layout]) -> Axes:
-    """The mesh's order, but for axes that a given layout nests otherwise."""
+    """Return the mesh's axes in order, except where a given layout nests them otherwise."""
     order = list(mesh.names)
     for axes in (axes for layout in layouts for axes in layout.cuts):
         for position, axis in zip(sorted(map(order.index, axes)), axes):

@@ -35,14 +35,14 @@ class Sharding:
         return self.placements.get(self.graph.anchor.get(tensor, tensor))
 
     def layout(self, tensor: Tensor) -> Layout:
-        """The layout in which a tensor is kept."""
+        """Return the layout in which a tensor is kept."""
         if placement := self.placement(tensor):
             return placement.value
         node, at = self.graph.producer[tensor]
         return self.layouts(node).outputs[at]
 
     def ring(self, node: Node) -> Axes:
-        """The axes round which this op passes its keys and values."""
+        """Return the axes round which this op passes its keys and values."""
         return ring_axes(node, self.mesh, self.context_style)
 
     def layouts(self, node: Node) -> Layouts:

@@ -91,13 +91,13 @@ def fewest_heads(graph: Graph) -> int:
 
 
 def _heads(graph: Graph, attention: Node) -> tuple[int, ...]:
-    """The key heads, and the query heads of each."""
+    """Count the key heads, and the query heads of each."""
     return tuple(prod(graph.sizes[attention.factor_of[x]] for x in attention.labels(y)) for y in ("kv", "g"))
 
 
 @cached_on_owner
 def head_breaks(graph: Graph, tp: int, cp: int, context_style: str) -> tuple[int, ...]:
-    """Where the axes that deal out the key heads end, and those begin that deal out the query heads of a group."""
+    """Find the device counts at which the axes that shard the key heads give way to those that shard a group's."""
     if not _main_attention(graph):
         return ()
     key_heads, group = _heads(graph, _main_attention(graph)[0])
@@ -175,21 +175,21 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 
 def _outputs_first(graph: Graph, weight: Tensor) -> list[str]:
-    """A table's rows before its columns, and otherwise a column split before a row split."""
+    """Order a weight's factors by preference: an embedding's rows first, and otherwise the column-parallel split."""
     node, at = graph.readers[weight][0]
     summed = {node.factor_of[label] for label in node.rule.input_labels[at] if label in node.rule.reduced}
     return sorted(weight.factors, key=lambda factor: (factor in summed) != bool(OPS[node.op].lookup))
 
 
 def _roomiest(factors: list[str], cuts: dict[str, Axes], axis: str, mesh: Mesh, sizes: Sizes) -> str | None:
-    """The first factor that wastes next to nothing if the axis cuts it too, or else the one that wastes least."""
+    """Choose the first factor that needs next to no padding if the axis cuts it too, or else the one needing least."""
     parts = {factor: mesh.size((*cuts.get(factor, ()), axis)) for factor in factors}
     waste = {factor: round(-sizes[factor] % n / sizes[factor], 2) for factor, n in parts.items() if n <= sizes[factor]}
     return min(waste, key=waste.__getitem__, default=None)
 
 
 def _by_heads(node: Node, mesh: Mesh, sizes: Sizes, weights: tuple[Seed, ...]) -> Strategy:
-    """All-to-all context parallelism: inside attention, the context axes cut the heads that tp has left."""
+    """Under all-to-all context parallelism, the context axes shard the heads that tp has left, inside attention."""
     taken = {(seed.axis, seed.tensor.factors[seed.slot or 0]) for seed in weights}
     strategy: Strategy = ()
     for axis in mesh.axes("cp"):

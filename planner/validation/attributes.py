@@ -14,7 +14,7 @@ def _length(length: int, large: int, small: int) -> int:
 
 
 def _index(index: int, large: int, small: int) -> int:
-    """An index moves to the last row, which the first device of a cut does not hold."""
+    """Move an index to the last row, which the first device of a sharded table does not hold."""
     return small - 1
 
 

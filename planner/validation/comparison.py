@@ -50,7 +50,7 @@ class Comparison:
 
 
 def reference_trainer(program: Program, optimizer: Optimizer, seed: int = 0, dropout: bool = True) -> ReferenceTrainer:
-    """The reference learns the program's model and sizes and the optimizer's settings, and nothing more."""
+    """Make the reference, which is told the program's model and sizes and the optimizer's settings, and no more."""
     model = UnshardedModel(program.graph, program.shape_env, seed, dropout)
     settings = Hyperparameters(type(optimizer).__name__, **asdict(optimizer))
     return ReferenceTrainer(model, program.micro_batches, settings)

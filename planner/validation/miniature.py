@@ -21,7 +21,7 @@ _MICRO_BATCHES = 3
 
 
 def miniature(program: Program) -> Program:
-    """Long axes shrink to 3, uneven cuts stay uneven, and each distinct block program remains, on its own stage."""
+    """Shrink long axes to 3 devices. Uneven shards stay uneven, and each distinct block program keeps its stage."""
     graph, large = program.graph, program.shape_env
     mesh = Mesh([min(size, _DEVICES_ON_AN_AXIS) for size in large.mesh.shape], large.mesh.names, large.mesh.groups)
     laps, stages = _kept_laps_and_stages(program)

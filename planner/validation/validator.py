@@ -61,7 +61,7 @@ class Validation:
 
 
 def validate(plan: Decisions, steps: int = 2, full_size: bool = False) -> Validation:
-    """With `full_size` the real model is trained, with its own weights if it has any."""
+    """Check a plan against the unsharded model. With `full_size` the real model is trained, and not a miniature."""
     check_is_plan(plan)
     if not isinstance(steps, int) or steps < 1:
         raise InputError(f"steps must be a whole number of at least 1, not {steps!r}.")

@@ -53,7 +53,7 @@ def attention(
     sparse: bool = False,
     **_: Any,
 ) -> Rule:
-    """q, k, v and an optional additive mask. Causal queries can be cut only if the kernel `knows_positions`.
+    """The inputs are q, k, v and optionally a mask. Causal queries can be cut only if the kernel `knows_positions`.
 
     In place of a mask, `sparse` attention has the indices of the keys that each query sees.
     """

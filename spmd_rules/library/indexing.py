@@ -9,7 +9,7 @@ from spmd_rules.rule import Rule
 def embedding(
     shapes: list[Shape], padding_idx: int | None = None, sparse: bool = False, vocab_parallel: bool = True
 ) -> Rule:
-    """Ids and a table. Cut by rows, each device looks up the ids that it holds and leaves zeros for the others.
+    """The inputs are ids and a table. If its rows are cut, a device gives zeros for those that it does not hold.
 
     Rows stay whole for a kernel that cannot do that (`vocab_parallel=False`), and for a `sparse` gradient, whose
     row numbers are global.
@@ -24,7 +24,7 @@ def embedding(
 
 @rule_of("gather")
 def gather(shapes: list[Shape], axis: int = 0) -> Rule:
-    """x and indices, as `numpy.take`."""
+    """The inputs are x and indices, as in `numpy.take`."""
     labels, indices = dim_labels(len(shapes[0])), dim_labels(len(shapes[1]), "i")
     at = axis_of(axis, len(labels))
     notation = f"{written(labels, indices)} -> {written([*labels[:at], *indices, *labels[at + 1 :]])}"
@@ -33,7 +33,7 @@ def gather(shapes: list[Shape], axis: int = 0) -> Rule:
 
 @rule_of("take_along_axis")
 def take_along_axis(shapes: list[Shape], axis: int) -> Rule:
-    """x and indices of the same rank, as `numpy.take_along_axis` and `torch.gather`."""
+    """The inputs are x and indices of the same rank, as in `numpy.take_along_axis` and `torch.gather`."""
     labels = dim_labels(len(shapes[0]))
     at = axis_of(axis, len(labels))
     indices = [*labels[:at], "i", *labels[at + 1 :]]

@@ -87,7 +87,7 @@ def expand(shapes: list[Shape], shape: Sequence[int]) -> Rule:
 def _sections(
     rank: int, axis: int, sections: Sequence[int], unit: int
 ) -> tuple[list[str], list[list[str]], dict[str, Any]]:
-    """A joined tensor and its parts. The sections' common factor `unit` can be cut, as the heads of a fused QKV are."""
+    """Label a joined tensor and its parts. Their common factor `unit` can be cut, as the heads of a fused QKV are."""
     labels, at = dim_labels(rank), axis_of(axis, rank)
     counts = {"n": sum(sections) // unit} | {f"n{i}": size // unit for i, size in enumerate(sections)}
     joined, *parts = ([*labels[:at], f"({count} unit)", *labels[at + 1 :]] for count in counts)

@@ -14,7 +14,7 @@ def along_axis(shapes: list[Shape], axis: int = -1) -> Rule:
 
 @rule_of("layer_norm", "rms_norm")
 def trailing_norm(shapes: list[Shape], axis: int = -1, **_: Any) -> Rule:
-    """x, then optionally scale and bias, shaped like x from `axis` on."""
+    """The inputs are x, and optionally a scale and a bias that are shaped like x from `axis` on."""
     labels = dim_labels(len(shapes[0]))
     normed = labels[axis_of(axis, len(labels)) :]
     return declare(f"{written(labels, *[normed] * len(shapes[1:3]))} -> {written(labels)}", shapes, normed)
@@ -22,14 +22,14 @@ def trailing_norm(shapes: list[Shape], axis: int = -1, **_: Any) -> Rule:
 
 @rule_of("group_norm")
 def group_norm(shapes: list[Shape], groups: int, **_: Any) -> Rule:
-    """x as [batch, channels, ...], then optionally scale and bias. Channels can be cut between groups."""
+    """x is [batch, channels, ...], and a scale and a bias may follow. Channels can be cut between groups."""
     notation = f"n (g c) ...{', (g c)' * len(shapes[1:3])} -> n (g c) ..."
     return declare(notation, shapes, whole="c ...", fixed="g", sizes={"g": groups})
 
 
 @rule_of("batch_norm")
 def batch_norm(shapes: list[Shape], training: bool = True, **_: Any) -> Rule:
-    """x as [batch, channels, ...], then optionally scale, bias, and the running mean and variance."""
+    """x is [batch, channels, ...]. A scale, a bias, and the running mean and variance may follow."""
     notation = f"n c ...{', c' * len(shapes[1:5])} -> n c ..."
     return declare(notation, shapes, whole="n ..." if training else "", no_gradient=(3, 4))
 

@@ -23,12 +23,12 @@ class Window(NamedTuple):
         return (length + self.before + self.after - self.dilation * (self.size - 1) - 1) // self.stride + 1
 
     def length(self, steps: int) -> int:
-        """The shortest that takes so many steps."""
+        """Return the shortest length over which the window takes so many steps."""
         return (steps - 1) * self.stride + self.dilation * (self.size - 1) + 1 - self.before - self.after
 
 
 def windows(rank: int, kernel: PerDim, stride: PerDim = 1, padding: PerDim = 0, dilation: PerDim = 1) -> list[Window]:
-    """`padding` is for both ends, or lists every start and then every end."""
+    """Describe a window along each dimension. `padding` is for both ends, or lists every start and then every end."""
     size, step, gap, pads = ([x] * rank if isinstance(x, int) else list(x) for x in (kernel, stride, dilation, padding))
     if not len(size) == len(step) == len(gap) == rank or len(pads) not in (rank, 2 * rank):
         raise ShardingError(f"kernel, stride, padding and dilation must describe {rank} dimensions")
@@ -47,7 +47,7 @@ def _space(shape: Shape, ways: list[Window]) -> tuple[list[str], list[str], dict
 
 @rule_of("conv")
 def conv(shapes: list[Shape], stride: PerDim = 1, padding: PerDim = 0, dilation: PerDim = 1, groups: int = 1) -> Rule:
-    """x and a weight of [out channels, in channels / groups, ...]."""
+    """The inputs are x and a weight of [out channels, in channels / groups, ...]."""
     ways = windows(len(shapes[0]) - 2, shapes[1][2:], stride, padding, dilation)
     before, after, sizes = _space(shapes[0], ways)
     taps = dim_labels(len(ways), "k")
@@ -65,7 +65,7 @@ def conv_transpose(
     groups: int = 1,
     output_padding: PerDim = 0,
 ) -> Rule:
-    """x and a weight of [in channels, out channels / groups, ...]."""
+    """The inputs are x and a weight of [in channels, out channels / groups, ...]."""
     ways = windows(len(shapes[0]) - 2, shapes[1][2:], stride, padding, dilation)
     extras = [output_padding] * len(ways) if isinstance(output_padding, int) else output_padding
     lengths = [way.length(steps) + extra for way, steps, extra in zip(ways, shapes[0][2:], extras)]

@@ -30,7 +30,7 @@ class GraphBuilder(Tracer):
         return self.ops("split", x, sections=sections, axis=axis, name=name)
 
     def linear(self, x: Ref, features: int, name: str, bias: bool = True, transposed: bool = False) -> Ref:
-        """The weight is [features, inputs], or [inputs, features] if `transposed`, as in GPT-2."""
+        """Add a linear layer. Its weight is [features, inputs], or [inputs, features] if `transposed`, as in GPT-2."""
         shape = (x.shape[-1], features) if transposed else (features, x.shape[-1])
         weight = self.parameter(f"{name}.weight", shape)
         product = self.op("matmul", x, weight, transpose_b=not transposed, name=f"{name}.product" if bias else name)
@@ -41,12 +41,12 @@ class GraphBuilder(Tracer):
         )
 
     def lookup(self, ids: Ref, rows: int, features: int, name: str, padding_idx: int | None = None) -> Ref:
-        """An embedding with a table of its own."""
+        """Add an embedding with a table of its own."""
         table = self.parameter(f"{name}.weight", (rows, features))
         return self.op("embedding", ids, table, padding_idx=padding_idx, name=name)
 
     def convolution(self, x: Ref, channels: int, kernel: int, name: str, bias: bool = True, **attrs: Any) -> Ref:
-        """A convolution with weights of its own. `attrs` are stride, padding, dilation and groups."""
+        """Add a convolution with weights of its own. `attrs` are stride, padding, dilation and groups."""
         space = len(x.shape) - 2
         weight = self.parameter(f"{name}.weight", (channels, x.shape[1] // attrs.get("groups", 1), *[kernel] * space))
         result = self.op("conv", x, weight, name=f"{name}.product" if bias else name, **attrs)
@@ -56,7 +56,7 @@ class GraphBuilder(Tracer):
         return self.op("add", result, self._per_channel(offset, x), name=name)
 
     def norm(self, x: Ref, kind: str, name: str, **attrs: Any) -> Ref:
-        """A `layer`, `rms`, `group` or `batch` norm with weights of its own."""
+        """Add a `layer`, `rms`, `group` or `batch` norm with weights of its own."""
         if kind not in (kinds := ("layer", "rms", "group", "batch")):
             raise InputError(f"{name}: there is no norm {kind!r}.{did_you_mean(kind, kinds)}")
         shape = x.shape[1:2] if kind in ("group", "batch") else x.shape[attrs.get("axis", -1) :]
@@ -69,7 +69,7 @@ class GraphBuilder(Tracer):
     def batch_norm(
         self, x: Ref, *weights: Ref, training: bool = True, eps: float = 1e-5, name: str | None = None
     ) -> Ref:
-        """`weights` are scale, bias, running mean and running variance, as far as given.
+        """Add a batch norm. `weights` are its scale, bias, running mean and running variance, as far as given.
 
         It is written as means and elementwise ops, so that cutting the batch synchronises the statistics.
         """
@@ -88,7 +88,7 @@ class GraphBuilder(Tracer):
         return self.op("add", result, bias, name=name) if bias else result
 
     def cross_entropy(self, logits: Ref, labels: Ref, axis: int = -1, name: str | None = None) -> Ref:
-        """The loss for each label, written as partial results so that the classes can be cut."""
+        """Return the loss for each label. It is built from partial results, so that the classes can be sharded."""
         largest = self.op("detached_max", logits, axes=[axis])
         total, picked = self.ops("softmax_terms", logits, labels, largest, axis=axis)
         return self.op("sub", self.op("log", total), picked, name=name)

@@ -109,7 +109,7 @@ class Draft:
         )
 
     def _needed_blocks(self, needed: set[str]) -> list[DraftBlock]:
-        """The blocks without the ops that nothing depends on."""
+        """Return the blocks without the ops that nothing depends on."""
         blocks: list[DraftBlock] = []
         for block in reversed(self.blocks):
             needed.update(name for carry in block.carries for name in carry)
@@ -123,7 +123,7 @@ class Draft:
         return blocks
 
     def _with_regroupings(self, node: DraftNode) -> Iterator[DraftNode]:
-        """The node, after a view for each input whose factors could not be unified with those that it expects."""
+        """Yield a view for each input whose factors differ from those that the node expects, and then the node."""
         leaves, inputs = self.table.leaves, list(node.inputs)
         for at, (key, declared) in enumerate(zip(node.inputs, node.rule.inputs)):
             dims = tuple(sum((node.factors[label] for label in dim), ()) for dim in declared)
@@ -143,7 +143,7 @@ class Draft:
         return {batch[0]: BATCH} | {factor: SEQ for factor in self._tokens() if factor not in batch} | symbols
 
     def _tokens(self) -> Dim:
-        """Features meet a weight, and a row of ids for different tables is sliced but never attended over."""
+        """Find the sequence's factor, if any. A dimension that a weight has, or that is only sliced, does not count."""
         leaves = self.table.leaves
         found = leaves(self.sequence)[-1:] if self.joint else leaves(self.sequence)
         weights = leaves(factor for t in self.tensors.values() if t.kind == "parameter" for factor in t.factors)

@@ -70,7 +70,7 @@ class Tracer:
         self._scope = ""
 
     def input(self, name: str, shape: Shape, dtype: str = "float") -> Ref:
-        """The first dimension is the batch. A dimension may be named: a job binds "batch" and "seq"."""
+        """Add an input, with the batch first. A dimension may be named, and a job binds "batch" and "seq"."""
         if not shape or shape[0] == 1:
             raise InputError(f"input {name!r}: the first dimension is the batch; write 'batch', or a size of 2 or more")
         earlier = next((tensor for tensor in self._draft.tensors.values() if tensor.kind == "input"), None)
@@ -87,7 +87,7 @@ class Tracer:
         trainable: bool = True,
         buffer: bool = False,
     ) -> Ref:
-        """A `buffer` is neither trained nor counted."""
+        """Add a weight. A `buffer` is neither trained nor counted."""
         if init not in (inits := ("normal", "ones", "zeros")):
             raise InputError(f"{name}: there is no init {init!r}.{did_you_mean(init, inits)}")
         traits = {"init": init, "trainable": trainable and not buffer, "buffer": buffer}
@@ -272,7 +272,7 @@ class Tracer:
 
 
 def _plain(value: Any) -> Any:
-    """Attributes as JSON has them, so that a graph read from a plan file equals the one that was saved."""
+    """Convert attributes to JSON's types, so that a graph read from a plan file equals the one that was saved."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range | np.ndarray):

@@ -52,7 +52,7 @@ def _softmax_of(weights: Value) -> Value | None:
 
 
 def _logits_and_sinks(weights: Value) -> tuple[Value | None, Value | None]:
-    """A sink is one more column of the softmax, which is dropped after it."""
+    """Find the softmax's logits, and its sinks. A sink is one more column, which is dropped after the softmax."""
     if weights.op != "slice" or len(weights.shape) != 4:
         return _softmax_of(weights), None
     joined = _softmax_of(weights.inputs[0])
@@ -65,7 +65,7 @@ def _logits_and_sinks(weights: Value) -> tuple[Value | None, Value | None]:
 
 
 def _with_sinks(c: Capture, mixed: Value, sinks: Value) -> Value | None:
-    """They take the place of a mask, so `lean_attention` must have left none."""
+    """Give the attention its sinks. They take the mask's place, so `lean_attention` must have left no mask."""
     lean = mixed.inputs[0]
     if lean.op != "attention" or len(lean.inputs) > 3:
         return None
@@ -81,7 +81,7 @@ def _hidden_unless(c: Capture, visible: Value) -> Value:
 
 
 def _masked(c: Capture, value: Value) -> tuple[Value, Value] | None:
-    """What is masked, and where it is visible."""
+    """If the value is masked, return what is masked and where it is visible."""
     if value.op == "where" and _hides(value.inputs[2]):
         return value.inputs[1], value.inputs[0]
     if value.op == "where" and _hides(value.inputs[1]):
@@ -106,7 +106,7 @@ def _scores(c: Capture, value: Value, scale: float) -> _Scores | None:
 
 
 def lean_attention(c: Capture, y: Value) -> Value | None:
-    """With its heads after the tokens, each key head once, and attributes in the place of a mask where they can be."""
+    """Rewrite attention with heads after tokens, each key head once, and attributes for a mask where they can be."""
     if y.attrs.get("layout") != "bhsd":
         return None
     q, k, v, *mask = y.inputs
@@ -147,7 +147,7 @@ def _repeated_along(c: Capture, x: Value, axis: int) -> Value | None:
 
 
 def _terms(c: Capture, mask: Value) -> list[Value]:
-    """Biases to add to the scores, and conditions that a key must meet to be seen."""
+    """Split a mask into biases that are added to the scores, and conditions that a key must meet to be seen."""
     mask = unexpanded(mask)
     if masked := _masked(c, mask):
         return [*_terms(c, masked[0]), *_terms(c, masked[1])]
@@ -160,14 +160,14 @@ _bands: WeakKeyDictionary[Value, dict[str, Any] | None] = WeakKeyDictionary()
 
 
 def _band(mask: Value) -> dict[str, Any] | None:
-    """All layers share a mask, which is large, so it is looked at once."""
+    """Cache `_band_of`, since all layers share one mask, which is large."""
     if mask not in _bands:
         _bands[mask] = _band_of(mask)
     return _bands[mask]
 
 
 def _band_of(mask: Value) -> dict[str, Any] | None:
-    """The attributes that do what a static mask does, if any do."""
+    """Find the attributes that have the effect of a static mask, if there are any."""
     array = compact(mask.array)
     visible = array if mask.dtype == "bool" else array == 0
     if mask.dtype != "bool" and not (visible | (array <= _HIDING)).all():

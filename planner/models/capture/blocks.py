@@ -47,7 +47,7 @@ def divide(flow: Flow, folds: Sequence[Fold | Stack]) -> Iterator[Single | Fold 
 
 
 def _is_edge(flow: Flow, start: int, stop: int, folds: Sequence[Fold | Stack]) -> bool:
-    """Whether this part of a transformer is an embedding or a head."""
+    """Tell whether this part of a transformer is an embedding or a head."""
     attention = [at for at, step in enumerate(flow.main) if step.op in _MIXERS]
     if any(start <= at < stop for at in attention):
         return False
@@ -62,12 +62,12 @@ def _is_edge(flow: Flow, start: int, stop: int, folds: Sequence[Fold | Stack]) -
 
 
 def _products(flow: Flow, start: int, stop: int) -> int:
-    """The number of heavy steps that are no lookups."""
+    """Count the heavy steps that are not lookups."""
     return sum(flow.is_heavy(step) and step.op != "embedding" for step in flow.main[start:stop])
 
 
 def _cuts(flow: Flow, start: int, stop: int) -> list[int]:
-    """Between two heavy steps, where the fewest values cross, if the block would hand on only one."""
+    """Choose where blocks end: between two heavy steps, where the fewest values cross, if only one is handed on."""
     heavy = [at for at in range(start, stop) if flow.is_heavy(flow.main[at])]
     cuts = [start]
     for before, after in pairwise(heavy):
@@ -82,7 +82,7 @@ def _cuts(flow: Flow, start: int, stop: int) -> list[int]:
 
 
 def _name(flow: Flow, steps: Sequence[Step]) -> str:
-    """The module that holds the weights of its heavy steps."""
+    """Name a block after the module that holds the weights of its heavy steps."""
     weights = [v.name for step in steps if flow.is_heavy(step) for v in step.inputs if v.kind == "parameter"]
     paths = [name.split(".")[:-1] for name in weights] or [[]]
     shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths))]

@@ -49,7 +49,7 @@ class ConstantFolder(Rewriter):
         return super().copy_step(value.step)[value.step.outputs.index(value)]
 
     def _once_for_all_samples(self, array: Array) -> Value:
-        """The batch may share the first dimension, as it does with the windows of an image."""
+        """Store a constant once if it repeats for each sample, as the masks of an image's windows do."""
         if array.ndim and 1 < self._samples < len(array) and len(array) % self._samples == 0:
             tiles = array.reshape(self._samples, -1, *array.shape[1:])
             if (tiles == tiles[:1]).all():

@@ -7,7 +7,7 @@ from planner.models.capture.matching import either_way, swapped
 
 
 def padded_and_trimmed(c: Capture, y: Value) -> Value | None:
-    """conv1d(x, padding=k - 1, groups=channels)[..., :tokens]"""
+    """Recognise `conv1d(x, padding=k - 1, groups=channels)[..., :tokens]`."""
     if len(y.shape) != 3 or [y.attrs[key] for key in ("starts", "steps")] != [[0], [1]]:
         return None
     conv, bias = next(((a, b) for a, b in either_way(y.inputs[0], "add") if a.op == "conv"), (y.inputs[0], None))

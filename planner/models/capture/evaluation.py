@@ -17,7 +17,7 @@ def _unbroadcast(array: Array) -> Array:
 
 
 def compact(array: Array) -> Array:
-    """The array with a size of 1 for each dimension along which nothing changes."""
+    """Return the array with a size of 1 for each dimension along which nothing changes."""
     array = _unbroadcast(array)
     for axis, size in enumerate(array.shape):
         if size > 1:
@@ -28,7 +28,7 @@ def compact(array: Array) -> Array:
 
 
 def evaluate(op: str, arrays: Sequence[Array], attrs: Mapping[str, Any]) -> tuple[Array, ...]:
-    """The results, which for an elementwise op may still have to be broadcast."""
+    """Run an op. The result of an elementwise one may still have to be broadcast."""
     if OPS[op].elementwise:
         arrays = [_unbroadcast(array) for array in arrays]
     rule = rule_for(op, [array.shape for array in arrays], **attrs)

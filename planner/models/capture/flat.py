@@ -48,7 +48,7 @@ class Value:
 
     @property
     def array(self) -> Array:
-        """Of a static value. Along a dimension in which nothing changes it takes no memory."""
+        """The elements of a static value. Along a dimension in which nothing changes they take no memory."""
         if self._array is None and self.step:
             arrays = evaluate(self.step.op, [value.array for value in self.inputs], self.attrs)
             for value, array in zip(self.step.outputs, arrays):
@@ -80,17 +80,17 @@ class Capture:
         self._constants: dict[tuple[Any, ...], Value] = {}
 
     def input(self, name: str, shape: Sequence[int], dtype: str = FLOAT) -> Value:
-        """The first dimension of the first input is the batch."""
+        """Add an input. The first dimension of the first input is the batch."""
         self.inputs.append(Value(self._unused(name), tuple(shape), dtype, "input"))
         return self.inputs[-1]
 
     def parameter(self, name: str, shape: Sequence[int], **traits: Any) -> Value:
-        """`traits` are those of `GraphBuilder.parameter`, such as `init` and `trainable`."""
+        """Add a weight. `traits` are those of `GraphBuilder.parameter`, such as `init` and `trainable`."""
         self._names.setdefault(name, 0)
         return Value(name, tuple(shape), FLOAT, "parameter", traits=traits)
 
     def constant(self, value: Any) -> Value:
-        """Equal constants are one value."""
+        """Add a constant. Equal constants become one value."""
         given = np.asarray(value)
         dtype = {"b": "bool", "i": "int64", "u": "int64"}.get(given.dtype.kind, FLOAT)
         small = compact(given)
@@ -142,7 +142,7 @@ class Capture:
         return step.outputs
 
     def needed(self, outputs: Iterable[Value]) -> list[Step]:
-        """The steps that these values depend on, in order."""
+        """List the steps that these values depend on, in order."""
         wanted, found = set(outputs), []
         for step in reversed(self.steps):
             if wanted.intersection(step.outputs):

@@ -49,11 +49,11 @@ class Flow:
                 self.live[at + 1 : self.span[value].last + 1] += 1
 
     def steps(self, start: int, stop: int) -> list[Step]:
-        """The main steps of a stretch, each after the others that it is the first to need."""
+        """List the main steps in a range, each after the other steps that it is the first to need."""
         return [step for group in self._at[start:stop] for step in group]
 
     def own_steps(self, start: int, stop: int) -> list[Step]:
-        """The same, without those that later stretches need too."""
+        """List the steps in a range, without those that later steps need too."""
         return [step for step in self.steps(start, stop) if self._step_span[step].last < stop]
 
     def last_use(self, value: Value) -> int:
@@ -63,6 +63,6 @@ class Flow:
         return start <= self.span[value].first <= self.span[value].last < stop
 
     def is_heavy(self, step: Step) -> bool:
-        """Whether it is a matrix product, a convolution or a lookup with a weight."""
+        """Tell whether a step is a matrix product, a convolution or a lookup with a weight."""
         weighted = any(value not in self.made_at and not value.static for value in step.inputs)
         return weighted and (step.op == "opaque" or (step.op in OPS and OPS[step.op].heavy))

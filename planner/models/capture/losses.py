@@ -29,7 +29,7 @@ def _summed(value: Value) -> Value | None:
 
 
 def sum_over_count(c: Capture, y: Value) -> Value | None:
-    """sum(x) / x.numel()"""
+    """Rewrite `sum(x) / x.numel()` as a mean."""
     total, weight = y.inputs[0], 1.0
     if total.op == "scale":  # the term's weight came first
         total, weight = total.inputs[0], total.attrs["by"]
@@ -40,7 +40,7 @@ def sum_over_count(c: Capture, y: Value) -> Value | None:
 
 
 def ratio_of_sums(c: Capture, y: Value) -> Value | None:
-    """sum(loss * mask) / sum(mask), where the divisor may be kept from being zero."""
+    """Rewrite `sum(loss * mask) / sum(mask)` with means. The divisor may be guarded against zero."""
     total, count = _summed(y.inputs[0]), y.inputs[1]
     while _only_guards(count):
         count = count.inputs[0]

@@ -6,14 +6,14 @@ from planner.models.capture.flat import Capture, Value
 
 
 def number(value: Value) -> float | None:
-    """The one number that fills a static value."""
+    """If a static value holds the same number throughout, return that number."""
     if value.static and not any(stride for stride, size in zip(value.array.strides, value.shape) if size > 1):
         return value.array.flat[0].item()  # type: ignore[no-any-return]
     return None
 
 
 def either_way(value: Value, op: str) -> Iterator[tuple[Value, Value]]:
-    """The operands in both orders, if this op made the value."""
+    """Yield the operands in both orders, if this op made the value."""
     if value.op == op:
         yield value.inputs[0], value.inputs[1]
         yield value.inputs[1], value.inputs[0]

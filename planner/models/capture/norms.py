@@ -34,14 +34,14 @@ def rms_norm(c: Capture, y: Value) -> Value | None:
 
 
 def _uncentred(value: Value) -> Value | None:
-    """x, if the value is x less its mean."""
+    """If the value is x less its mean, return x."""
     if value.op == "sub" and _is_row_mean(value.inputs[1]) and value.inputs[1].inputs[0] is value.inputs[0]:
         return value.inputs[0]
     return None
 
 
 def norm_weight(c: Capture, y: Value) -> Value | None:
-    """A norm takes in the scale that follows it, and then the bias."""
+    """Merge the scale that follows a norm into it, and then the bias."""
     for norm, weight in either_way(y, str(y.op)):
         offset = {}
         if y.op == "mul" and weight.op == "shift":
@@ -57,7 +57,7 @@ def norm_weight(c: Capture, y: Value) -> Value | None:
 
 
 def activation(c: Capture, y: Value) -> Value | None:
-    """GELU has many spellings, so a formula of one tensor is told by its values."""
+    """Recognise GELU and SiLU by their values on test points, since they have many spellings."""
     formula, leaves = [y], set(y.inputs)
     while len(formula) <= _LONGEST_FORMULA:
         if len(leaves) == 1 and any(value.op in ("erf", "tanh", "sigmoid") for value in formula):

@@ -48,7 +48,7 @@ class Fold:
     carries: dict[Value, Value]
 
     def template(self, names: Sequence[str]) -> str | None:
-        """The name with `{i}` for what has these names in the repeats that were captured."""
+        """Find the name with `{i}` for what has these names in the repeats that were captured."""
         if len(names) > 1:
             return template(names, self.labels)
         first = f"{self.name.replace(INDEX, self.labels[0])}."
@@ -65,7 +65,7 @@ class Fold:
 
 
 def template(names: Sequence[str], labels: Sequence[str]) -> str | None:
-    """The name with `{i}` that gives each of these names for its label."""
+    """Find the name with `{i}` that gives each of these names for its label."""
     for found in re.finditer(f"(?={re.escape(labels[0])})", names[0]):
         before, after = names[0][: found.start()], names[0][found.start() + len(labels[0]) :]
         if all(name == before + label + after for name, label in zip(names, labels)):
@@ -107,7 +107,7 @@ def _token(step: Step) -> str:
 
 
 def _candidates(flow: Flow) -> Iterator[tuple[int, int, int]]:
-    """(start, period, count) of runs of like ops, starting where the fewest values cross."""
+    """Yield the start, period and count of each run of like ops, starting where the fewest values cross."""
     numbers: dict[str, int] = {}
     tokens = np.array([numbers.setdefault(_token(step), len(numbers)) for step in flow.main])
     places = defaultdict(list)
@@ -178,7 +178,7 @@ def _fold(flow: Flow, start: int, period: int, stretches: list[Stretch], rename:
 
 
 def _numbering(columns: list[list[str]]) -> tuple[list[str], list[str | None]]:
-    """The numbers that tell most parameters' repeats apart, and each parameter's name in terms of them."""
+    """Find the numbers that tell most parameters' repeats apart, and write each parameter's name with `{i}`."""
     candidates = (numbers for names in columns for numbers in zip(*(re.findall(r"\d+", name) for name in names)))
     tried = [
         (list(labels), [template(names, labels) for names in columns])
@@ -191,7 +191,7 @@ def _numbering(columns: list[list[str]]) -> tuple[list[str], list[str | None]]:
 
 
 def _named_apart(fold: Fold, taken: set[str]) -> Fold | None:
-    """Two blocks cannot both be `model.layers.{i}`, so the second is `model.{i}`, for `layers.3`, `layers.4`, ..."""
+    """Rename a fold whose name is taken. A second `model.layers.{i}` is `model.{i}`, with labels like `layers.3`."""
     while fold.name in taken:
         last = re.search(r"[^./]*.$", fold.name.removesuffix(INDEX))
         if not last or not all(last[0] + INDEX in name for name in fold.parameters.values()):

@@ -14,7 +14,7 @@ _TABLE_TOLERANCE = 2e-3  # float32 angles, thousands of turns on
 
 
 def rotary_as_sum(c: Capture, y: Value) -> Value | None:
-    """x * cos + rotated(x) * sin"""
+    """Recognise `x * cos + rotated(x) * sin`."""
     for straight, crossed in either_way(y, "add"):
         for (x, cos), (rotated, sin) in product(either_way(straight, "mul"), either_way(crossed, "mul")):
             interleaved = rotated.op in RESHAPES
@@ -30,7 +30,7 @@ def rotary_as_sum(c: Capture, y: Value) -> Value | None:
 
 
 def rotary_as_halves(c: Capture, y: Value) -> Value | None:
-    """a * cos - b * sin beside b * cos + a * sin"""
+    """Recognise the concatenation of `a * cos - b * sin` and `b * cos + a * sin`."""
     for a, b, cos, sin in _turned(*y.inputs) if _is_pair(y) else ():
         if (x := _halved(a, b, interleaved=False)) and x.shape == y.shape:
             return _rotary(c, x, c.op("concat", cos, cos, axis=-1), c.op("concat", sin, sin, axis=-1), False)
@@ -38,7 +38,7 @@ def rotary_as_halves(c: Capture, y: Value) -> Value | None:
 
 
 def rotary_as_pairs(c: Capture, y: Value) -> Value | None:
-    """The same two, stacked in pairs, which is what a product of complex numbers comes to."""
+    """Recognise `a * cos - b * sin` stacked in pairs with `b * cos + a * sin`, as a complex product gives them."""
     if not _is_pair(y) or y.shape[-1] != 2 or any(part.op not in RESHAPES for part in y.inputs):
         return None
     shape = (*y.shape[:-2], 2 * y.shape[-2])
@@ -70,7 +70,7 @@ def _halves(size: int, interleaved: bool) -> list[range]:
 
 
 def _halved(first: Value, second: Value, interleaved: bool) -> Value | None:
-    """The tensor whose features these are the two halves of."""
+    """Find the tensor whose features are these two halves."""
     if first.op not in ("slice", "split") or first.inputs != second.inputs or first.shape != second.shape:
         return None
     x = first.inputs[0]

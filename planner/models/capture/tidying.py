@@ -28,7 +28,7 @@ def merged_reshapes(c: Capture, y: Value) -> Value | None:
 
 
 def part_of_concat(c: Capture, y: Value) -> Value | None:
-    """What is written into a tensor and read back, or read past, needs no tensor."""
+    """Replace a slice of a concatenation by the part that it takes."""
     joined, rank = y.inputs[0], len(y.shape)
     if joined.op != "concat" or y.attrs["steps"] != [1]:
         return None
@@ -60,7 +60,7 @@ def transposed_weight(c: Capture, y: Value) -> Value | None:
 
 
 def with_number(c: Capture, y: Value) -> Value | None:
-    """A constant of a single number becomes an attribute."""
+    """Turn a constant operand that is a single number into an attribute."""
     a, b = y.inputs
     x, by = (b, number(a)) if a.static else (a, number(b))
     if by is None or x.dtype == "bool" or (y.op == "div" and by == 0):
@@ -91,7 +91,7 @@ def inverse_root(c: Capture, y: Value) -> Value | None:
 
 
 def unshifted_softmax(c: Capture, y: Value) -> Value | None:
-    """Taking one number from a whole row, as its largest is taken for stability, does not change its softmax."""
+    """Drop a shift of the whole row, such as by its maximum, since that does not change its softmax."""
     shifted = y.inputs[0]
     if shifted.op != "sub" or shifted.inputs[0].shape != y.shape or len(shifted.inputs[1].shape) != len(y.shape):
         return None
@@ -101,7 +101,7 @@ def unshifted_softmax(c: Capture, y: Value) -> Value | None:
 
 
 def late_expansion(c: Capture, y: Value) -> Value | None:
-    """Elementwise ops broadcast by themselves."""
+    """Move an expansion after an elementwise op, which broadcasts by itself."""
     if all(x.op != "expand" for x in y.inputs):
         return None
     return c.op("expand", c.op(str(y.op), *map(unexpanded, y.inputs), **y.attrs), shape=y.shape)

@@ -56,7 +56,7 @@ class _Relabeler(Rewriter):
         return self._graph.tensors.get(self._tensor_of(value) or "")
 
     def _relabeled(self, original: Value, value: Value) -> Value:
-        """Pieces of truth values could not be added up, so those are left as they are."""
+        """Relabel the value's tokens. A boolean tensor is left as it is, since its shards could not be added up."""
         tensor = self._tensor(original) if value.dtype != "bool" else None
         for axis, dim in enumerate(tensor.dims if tensor else ()):
             value = self.op("relabel", value, axis=axis) if self._tokens.end(dim) else value

@@ -47,7 +47,7 @@ class Widener(Rewriter):
         return self.record(step.op, inputs, attrs, names)
 
     def _reshaped(self, x: Value, axis: int, y: Value) -> list[int]:
-        """The batch keeps its place among the elements. Between two dimensions, it joins the second if that splits."""
+        """Return the widened shape. A batch between two dimensions joins the second, if the reshape splits that one."""
         shape, slower = y.shape or (1,), prod(x.shape[:axis]) * self._slower.get(x, 1)
         at = next(
             (

@@ -23,7 +23,7 @@ class _Heads(NamedTuple):
 
 
 def attention(b: DecoderBuilder, x: Ref, layers: Sequence[int], rotated: bool = True, grid: Ref | None = None) -> Ref:
-    """Tokens that are patches of an image have their places in a `grid`."""
+    """Write a self-attention. Tokens that are patches of an image have their positions in a `grid`."""
     spec, names = b.spec, b.spec.names
     rotary = _rotary_attrs(spec, layers) if rotated else {}
     q, k, v, gate, listed = _latent_heads(b, x, spec.latent, rotary) if spec.latent else _heads(b, x, rotary, grid)
@@ -82,7 +82,7 @@ def _heads(b: DecoderBuilder, x: Ref, rotary: dict[str, Any], grid: Ref | None) 
 
 
 def _norm_across_heads(b: DecoderBuilder, x: Ref, name: str) -> Ref:
-    """An RMS norm in plain ops: the heads can then be cut, at the price of reducing one number for each token."""
+    """Write an RMS norm in plain ops, so that the heads can be sharded. That reduces one number for each token."""
     gain = b.rsqrt(b.mean(b.square(x), axes=[-1], keepdims=True) + b.spec.norm_eps)
     return b.mul(x * gain, b.parameter(f"{name}.weight", x.shape[-1:], "ones"), name=name)
 
@@ -111,7 +111,7 @@ def _latent_heads(b: DecoderBuilder, x: Ref, latent: Latent, rotary: dict[str, A
 
 
 def _listed_keys(b: DecoderBuilder, x: Ref, low_query: Ref, indexer: Indexer, rotary: dict[str, Any]) -> Ref:
-    """Its constant scales are left out, since they change no ranking."""
+    """Write the indexer. Its constant scales are left out, since they change no ranking."""
     with b.part(frozen=True):
         q = b.project(low_query, indexer.heads * indexer.head_size, "self_attn.indexer.wq_b")
         k = b.project(x, indexer.head_size, "self_attn.indexer.wk")
@@ -130,5 +130,5 @@ def _rotary_attrs(spec: Decoder, layers: Sequence[int]) -> dict[str, Any]:
 
 
 def _by_repeat(values: Sequence[Any]) -> Any:
-    """An attribute, from its value in each layer."""
+    """Make an attribute from its value in each layer."""
     return {"by_repeat": list(values)} if len(set(values)) > 1 else next(iter(values), None)

@@ -33,7 +33,7 @@ def rotary_frequencies(size: int, theta: float = 10000.0) -> tuple[float, ...]:
 def llama_like(
     layers: int, hidden: int, ffn_hidden: int, heads: int, kv_heads: int, vocab: int, max_positions: int, **more: Any
 ) -> Decoder:
-    """`more` are other fields of `Decoder`."""
+    """Describe a decoder like Llama. `more` are other fields of `Decoder`."""
     size = more.get("head_size", hidden // heads)
     traits: dict[str, Any] = {"head_size": size, "rope": Rope(rotary_frequencies(size))} | more
     return Decoder(layers, hidden, ffn_hidden, heads, kv_heads, vocab=vocab, max_positions=max_positions, **traits)

@@ -41,7 +41,7 @@ def delta_net(b: DecoderBuilder, x: Ref, sizes: DeltaNet) -> Ref:
 
 
 def _delta_projections(b: DecoderBuilder, x: Ref, sizes: DeltaNet) -> list[Ref]:
-    """Queries, keys, values, the gate, beta and the time step."""
+    """Project the queries, keys, values, the gate, beta and the time step."""
     keys, values, heads = sizes.key_heads * sizes.key_size, sizes.value_heads * sizes.value_size, sizes.value_heads
 
     def by_head(widths: list[int], name: str) -> list[Ref]:
@@ -57,7 +57,7 @@ def _delta_projections(b: DecoderBuilder, x: Ref, sizes: DeltaNet) -> list[Ref]:
 
 
 def _convolved(b: DecoderBuilder, parts: Sequence[Ref], name: str, size: int, bias: bool) -> list[Ref]:
-    """Each part is convolved by itself, with its rows of the one weight, so that its heads can be cut."""
+    """Convolve each part by itself, with its rows of the one weight, so that its heads can be sharded."""
     widths = [part.shape[-1] for part in parts]
     weights = [b.parameter(f"{name}.weight", (sum(widths), 1, size))]
     weights += [b.parameter(f"{name}.bias", (sum(widths),), "zeros")] if bias else []

@@ -43,7 +43,7 @@ def expert_mlp(b: DecoderBuilder, x: Ref, experts: Experts) -> Ref:
 
 
 def _route(b: DecoderBuilder, x: Ref, experts: Experts) -> tuple[Ref, Ref]:
-    """Which experts each token visits, and with what weight."""
+    """Return which experts each token visits, and with what weight."""
     name = b.spec.names.router
     scores = ranking = b.op(experts.score, b.cast(b.linear(x, experts.count, name, experts.bias), to="fp32"))
     if experts.balanced:
@@ -57,7 +57,7 @@ def _route(b: DecoderBuilder, x: Ref, experts: Experts) -> tuple[Ref, Ref]:
 
 
 def _project(b: DecoderBuilder, routed: Ref, features: int, name: str, experts: Experts) -> Ref:
-    """A linear layer for each expert."""
+    """Apply each expert's own linear layer."""
     sizes = {"e": experts.count, "i": routed.shape[-1], "o": features}
     order = "eio" if experts.clamp or experts.transposed else "eoi"
     weight = b.parameter(name, [sizes[letter] for letter in order])

@@ -70,13 +70,13 @@ class DecoderBuilder(GraphBuilder):
         return self.linear(x, features, name, bias, self.spec.transposed_weights)
 
     def project_each(self, x: Ref, widths: Sequence[int], names: Sequence[str], bias: bool) -> tuple[Ref, ...]:
-        """With a weight for each width, or one fused weight for all."""
+        """Project to each width, with a weight for each or with one fused weight."""
         if len(names) == len(widths):
             return tuple(self.project(x, width, name, bias) for width, name in zip(widths, names))
         return self.split(self.project(x, sum(widths), names[0], bias), widths, axis=-1)
 
     def normed(self, x: Ref, name: str, eps: float | None = None) -> Ref:
-        """x itself, if the family has no norm in this place."""
+        """Apply the norm of this name. An empty name says that the family has no norm in this place."""
         spec = self.spec
         if name and spec.norm_offset:
             scale = self.parameter(f"{name}.weight", x.shape[-1:], "zeros")

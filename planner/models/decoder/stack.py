@@ -20,7 +20,7 @@ _in_use: WeakValueDictionary[tuple[str, Decoder, str], Graph] = WeakValueDiction
 
 
 def build_decoder(name: str, spec: Decoder, loss: str | None = None) -> Graph:
-    """Equal arguments give the very same graph while it is in use, so that what is cached for it is found again."""
+    """Build a decoder. Equal arguments give the same object while it is in use, so that its caches are reused."""
     key = name, spec, loss or "cross_entropy"
     if (graph := _in_use.get(key)) is None:
         graph = _in_use[key] = _build(*key)

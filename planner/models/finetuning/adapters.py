@@ -39,7 +39,7 @@ def asking_for(graph: Graph, lora: Lora) -> Graph:
 
 
 def with_adapters(graph: Graph, lora: Lora, skipped: frozenset[str] = frozenset()) -> Graph:
-    """The nodes with the names that are `skipped` keep to the frozen weights."""
+    """Freeze the model and add its adapters. The nodes whose names are `skipped` get none."""
     skipped |= {node.name for node in graph.nodes if is_linear(node) and not _takes_adapter(graph, node.inputs[1])}
     frozen = {tensor: replace(tensor, trainable=False) for tensor in graph.parameters}
     graph = graph_with(graph, lambda tensor: frozen.get(tensor, tensor))
@@ -60,7 +60,7 @@ def with_adapters(graph: Graph, lora: Lora, skipped: frozenset[str] = frozenset(
 
 
 def _takes_adapter(graph: Graph, weight: Tensor) -> bool:
-    """A part that the job freezes gets none. Nor does Mamba's last projection, whose weight its kernel reads itself."""
+    """A part that the job freezes gets no adapter. Nor does Mamba's last projection, which its kernel reads itself."""
     if graph.origin.get("freeze") and not weight.trainable:
         return False
     return not (graph.model_type in _MAMBA_MODELS and module_of(weight).endswith(".out_proj"))

@@ -23,7 +23,7 @@ _DROPOUT_RATES = {"dropout": "rate", "attention": "dropout"}
 
 
 def with_preference_loss(graph: Graph, shares_weights: bool) -> Graph:
-    """If the reference `shares_weights`, as it does beside adapters, it has no copy of its own."""
+    """Rewrite a language model for DPO. If the reference `shares_weights`, as under LoRA, it has no copy of them."""
     logits = graph.outputs[0]
     if graph.loss_name != "cross_entropy" or logits.dims[:-1] != ((BATCH,), (SEQ,)) or BATCH in graph.fixed:
         raise InputError(f"objective: dpo needs a language model with a cross-entropy loss, and {graph.name} is none.")

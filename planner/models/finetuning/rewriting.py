@@ -40,7 +40,7 @@ def block_with(block: Block, exchange: Exchange) -> Block:
 
 
 def graph_with(graph: Graph, exchange: Exchange) -> Graph:
-    """`exchange` must give the same tensor each time that it is asked for one."""
+    """Replace each tensor of a graph. `exchange` must give the same tensor each time that it is asked for one."""
     return replace(
         graph,
         blocks=tuple((block_with(block, exchange), labels) for block, labels in graph.blocks),

@@ -48,6 +48,6 @@ def targeted(targets: Sequence[str], modules: Collection[str], inner: Collection
 
 
 def _is_meant(module: str, target: str) -> bool:
-    """As in peft, a name matches the end of a module's, from a dot on."""
+    """Tell whether a target names this module. As in peft, it matches the end of the name, from a dot on."""
     fused = [each for endings in _ROLES.values() if endings[0] == target for each in endings if each in _FUSED]
     return any(f".{module}".endswith(f".{ending}") for ending in _ROLES.get(target.lower(), (target, *fused)))

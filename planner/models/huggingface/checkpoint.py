@@ -118,7 +118,7 @@ class Checkpoint(Mapping[str, Array]):
 
 
 def _contents(file: Path) -> list[_Stored]:
-    """A file is the length of its header, the header in JSON, and the tensors' bytes."""
+    """List a file's tensors. It holds the length of its header, the header in JSON, and then the tensors' bytes."""
     try:
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")

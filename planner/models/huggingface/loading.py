@@ -54,7 +54,7 @@ def folder_weights(origin: Mapping[str, Any]) -> Checkpoint:
 
 
 def from_hub(repository: str, loss: str | None = None) -> Graph:
-    """Only config.json is fetched, and not even that for a publisher's own model that is a preset."""
+    """Fetch only config.json, and not even that for a publisher's own model that is a preset."""
     owner, _, model = repository.partition("/")
     preset = preset_of_hub_model(model)
     if preset and owner.lower() in PUBLISHERS:
@@ -106,7 +106,7 @@ def from_config(config: Mapping[str, Any], loss: str | None = None, name: str = 
 
 
 def _with_config(name: str, spec: Decoder, loss: str | None, origin: str) -> Graph:
-    """Trainers build the model from its config, so a plan carries that. Equal configs share a graph that is in use."""
+    """Build the graph with its config, which exports need. Equal configs share a graph while it is in use."""
     if (graph := _in_use.get(key := (name, spec, loss, origin))) is None:
         plain = build_decoder(name, spec, loss)
         graph = _in_use[key] = replace(plain, origin={**plain.origin, **json.loads(origin)})
@@ -119,7 +119,7 @@ def _with_known_type(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The config of the language model, if it is one of the families."""
+    """Return the config of the language model, if that is of one of the families."""
     kind, classes = config["model_type"], config.get("architectures")
     if isinstance(nested := config.get("text_config"), Mapping):
         inherited = {key: config[key] for key in ("tie_word_embeddings",) if key in config}

@@ -52,7 +52,7 @@ def _nested(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def preset_named(text: str) -> str | None:
-    """Letter case and separators are forgiven: `Llama3_8B` is `llama-3-8b`. So is `qwen3-235b` without its `-a22b`."""
+    """Find a preset, whatever the letter case and separators. `qwen3-235b` may also stand for `qwen3-235b-a22b`."""
     wanted = _folded(text)
     return next((name for name in presets() if wanted in (_folded(name), _folded(_ACTIVE_SIZE.sub("", name)))), None)
 

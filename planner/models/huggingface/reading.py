@@ -28,7 +28,7 @@ def _values(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_decoder(given: Mapping[str, Any], source: str) -> Decoder:
-    """Like transformers, it passes over keys that the family does not read, unless they look misspelt."""
+    """Describe a config's decoder. Keys that the family does not read are passed over, unless they look misspelt."""
     family, config = FAMILIES[given["model_type"]], read_config(given, source)
     try:
         _refuse_misspellings(given, [key for key in _values(given) if key not in given])
@@ -112,7 +112,7 @@ def _attention_scales(config: Config) -> tuple[float, ...]:
 
 
 def _mlp_pattern(config: Config) -> dict[str, Any]:
-    """It is spelt out only where dense layers follow routed ones."""
+    """List each layer's kind of MLP, but only if a dense layer follows a routed one."""
     routed = _routed_layers(config)
     return {"mlps": tuple("routed" if x else "dense" for x in routed)} if routed != sorted(routed) else {}
 

@@ -40,7 +40,7 @@ class Scaling(BaseModel):
 
 
 def scaling_of(config: Config, local: bool = False) -> Scaling:
-    """A family whose layers with a window have `local` frequencies keeps the parameters of each type of layer."""
+    """Read the rotary parameters, or with `local` those of the sliding-window layers, if the family has both."""
     field, given = "rope_parameters", config.rope_parameters or {}
     if config.rope_scaling and not local:
         field, given = "rope_scaling", config.rope_scaling
@@ -77,7 +77,7 @@ def yarn_gain(factor: float, weight: float) -> float:
 
 
 def _slowed(plain: Array, factor: float, share: Array) -> Any:
-    """Each frequency, this share of the way to its value divided by `factor`."""
+    """Move each frequency this share of the way to its value divided by `factor`."""
     return plain * (1 - np.clip(share, 0, 1) * (1 - 1 / factor))
 
 

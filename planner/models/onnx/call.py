@@ -48,14 +48,14 @@ class Call:
         return [self[at] for at in range(len(self.operands)) if self.has(at)]
 
     def known(self, at: int) -> Array | None:
-        """The operand's elements, if they do not depend on the model's inputs."""
+        """Return the operand's elements, if they do not depend on the model's inputs."""
         operand = self.operands[at]
         if isinstance(operand, Value):
             return self.source.stored.read(operand.name) if operand.kind == "parameter" else None
         return operand
 
     def setting(self, name: str, default: Any = None, at: int | None = None) -> Any:
-        """An attribute. Later opsets turned many of these into the input at position `at`."""
+        """Read an attribute. Later opsets turned many of these into the input at position `at`."""
         if at is not None and self.has(at):
             if (array := self.known(at)) is None:
                 raise NoRuleError

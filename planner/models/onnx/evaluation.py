@@ -31,7 +31,7 @@ PURE_OPS = frozenset(_PURE_OPS.split())
 
 
 def evaluator_of(proto: onnx.ModelProto | onnx.GraphProto, opset: int | None = None) -> Any:
-    """Every node is checked, in branches, bodies and functions too. A graph needs the `opset` of its model."""
+    """Make an evaluator, after checking every node at any depth. A graph needs the `opset` of its model."""
     from onnx.reference import ReferenceEvaluator
 
     defined = {(function.domain, function.name) for function in messages_in(proto, onnx.FunctionProto)}

@@ -20,7 +20,7 @@ _SETTING_ELEMENTS = 64  # an operand this small may decide a shape
 
 
 def function_of(call: Call) -> onnx.FunctionProto | None:
-    """The model's or the standard's definition of the op by other ops, with the node's attributes filled in."""
+    """Find the op's definition by other ops, in the model or the standard, and fill in the node's attributes."""
     node = call.node
     for function in call.source.model.functions:
         if (function.domain, function.name) == (node.domain, node.op_type):
@@ -52,7 +52,7 @@ def _filled(function: onnx.FunctionProto, attributes: Sequence[onnx.AttributePro
 
 
 def without_rule(call: Call, count: int) -> Sequence[Value]:
-    """Its results are as ONNX infers them, or else as the file declares them."""
+    """Record an op that has no rule. Its results are as ONNX infers them, or else as the file declares them."""
     graph, inferred = call.source.model.graph, _inferred_types(call)
     results: list[tuple[list[int], str]] = []
     for name in call.node.output[:count]:

@@ -26,7 +26,7 @@ _Message = TypeVar("_Message")
 
 
 def read_onnx(path: PathLike) -> ModelProto:
-    """Large tensors that are stored outside the file are not read yet."""
+    """Read a model, but not yet the large tensors that are stored outside its file."""
     try:
         model = onnx.load_model(Path(path).expanduser(), format="protobuf", load_external_data=False)
     except FileNotFoundError:
@@ -49,7 +49,7 @@ def read_onnx(path: PathLike) -> ModelProto:
 
 
 def read_planned_onnx(origin: Mapping[str, Any]) -> tuple[ModelProto, Path]:
-    """The model that a plan points to, and its path, if it is still what the plan was made from."""
+    """Return the model that a plan points to, and its path, if it is still what the plan was made from."""
     path = Path(str(origin.get("path")))
     if not os.path.isfile(path):  # a pipe or a device may never end
         raise InputError(f"{path}: no such file. Put the model back, or plan again.")
@@ -95,7 +95,7 @@ def stored_tensors(proto: ModelProto | GraphProto) -> Iterator[TensorProto]:
 
 
 def messages_in(proto: Any, kind: type[_Message]) -> Iterator[_Message]:
-    """At any depth, so that none hides in a branch, a function, an attribute's default or a sparse tensor."""
+    """Yield the messages of a kind at any depth, also in branches, functions, defaults and sparse tensors."""
     if isinstance(proto, kind):
         yield proto
     if isinstance(proto, TensorProto | onnx.ValueInfoProto):  # they hold no nodes or tensors
@@ -107,7 +107,7 @@ def messages_in(proto: Any, kind: type[_Message]) -> Iterator[_Message]:
 
 
 def op_name(node: NodeProto) -> str:
-    """With its domain, unless that is the standard's."""
+    """Return the op's name, with its domain unless that is the standard's."""
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
@@ -116,7 +116,7 @@ def weight_names(graph: GraphProto) -> set[str]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """Its inputs, and what the branches or the body of a control-flow node take from around it."""
+    """List a node's inputs, and what the branches or the body of a control-flow node take from around it."""
     names = [name for name in node.input if name]
     for inner in _subgraphs(node):
         own = {*weight_names(inner), *(v.name for v in inner.input), *(name for n in inner.node for name in n.output)}

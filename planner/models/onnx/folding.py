@@ -19,7 +19,7 @@ _NUMPY_TYPES = {"float": "float32", "int64": "int64", "bool": "bool"}
 
 
 def folded(call: Call) -> Sequence[Operand] | None:
-    """The node's results, if they are known."""
+    """Compute the node's results, if they do not depend on the model's inputs."""
     known: dict[str, Any] = {name: operand for name, operand in call.read.items() if operand is not None}
     if call.op_type in ("Shape", "Size"):
         shape = np.array(known[call.node.input[0]].shape, "int64")
@@ -39,7 +39,7 @@ def folded(call: Call) -> Sequence[Operand] | None:
 
 
 def _broadcast(array: Any, shape: Sequence[int]) -> Any:
-    """This takes no memory, but what is computed from it may."""
+    """Broadcast a constant within a limit. It takes no memory itself, but what is computed from it may."""
     if prod(shape) > MAX_ELEMENTS:
         raise InputError(f"a constant of shape {list(shape)} is above the limit of {MAX_ELEMENTS:,} elements.")
     return np.broadcast_to(array, np.broadcast_shapes(array.shape, shape))

@@ -23,7 +23,7 @@ _MASKING = -1e4  # what the mildest attention masks add to a score
 
 
 def dtype_name(element_type: int) -> str:
-    """In the planner's words."""
+    """Return the planner's name for an ONNX element type."""
     name = onnx.TensorProto.DataType.Name(element_type)
     if name in ("UNDEFINED", "STRING") or name.startswith("COMPLEX"):
         raise InputError(f"tensors of type {name} are not supported.")
@@ -31,7 +31,7 @@ def dtype_name(element_type: int) -> str:
 
 
 def numpy_of(tensor: onnx.TensorProto) -> Array:
-    """Floats narrower than float32, some of which numpy lacks, are widened."""
+    """Convert a tensor. Floats narrower than float32 are widened, since numpy lacks some of them."""
     try:
         array = onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError):
@@ -76,7 +76,7 @@ class StoredTensors:
         return array if array.shape == self.shapes[name] else np.broadcast_to(array.reshape(()), self.shapes[name])
 
     def _was_computed(self, name: str) -> bool:
-        """Exporters store what they can compute: masks, and activations that are the same for every sample."""
+        """Tell whether an exporter computed this tensor, as it does masks and activations that all samples share."""
         tensor = self.tensors[name]
         if len(tensor.dims) < (3 if tensor.external_data else 2):  # large matrices stay on disk
             return False

@@ -37,7 +37,7 @@ class _Walk:
     def run(
         self, nodes: Sequence[onnx.NodeProto], scope: Scope, results: Sequence[str], opset: int, depth: int = 0
     ) -> list[Operand]:
-        """Values of the main graph get the names that they have in the file."""
+        """Record the nodes that the results need. Values of the main graph keep their names from the file."""
         if depth > _MAX_NESTING:
             raise InputError("its functions call themselves")
         for node, count in _needed(nodes, results):
@@ -59,7 +59,7 @@ class _Walk:
         return [scope[name] if name else None for name in results]
 
     def _results(self, call: Call, count: int, depth: int) -> Sequence[Operand]:
-        """At least the first `count` of the node's outputs."""
+        """Return at least the first `count` of the node's outputs."""
         if (arrays := folded(call)) is not None:
             return arrays
         if translator := TRANSLATORS.get(call.op_type):
@@ -79,7 +79,7 @@ class _Walk:
 
 
 def _needed(nodes: Sequence[onnx.NodeProto], results: Iterable[str]) -> list[tuple[onnx.NodeProto, int]]:
-    """The nodes that the results depend on, each with the number of its outputs up to the last one that is read."""
+    """List the nodes that the results depend on, each with the number of its outputs up to the last that is read."""
     wanted, needed = set(results), []
     for node in reversed(nodes):
         if used := [at for at, name in enumerate(node.output) if name and name in wanted]:

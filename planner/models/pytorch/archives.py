@@ -42,7 +42,7 @@ def stored_state(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _holds_objects(archive: zipfile.ZipFile, name: str) -> bool:
-    """Whether a member is, or lists, a pickle of more than tensors. The pickle is scanned, and not loaded."""
+    """Tell whether a member is, or lists, a pickle of more than tensors. The pickle is scanned, and not loaded."""
     if name.endswith(("_weights_config.json", "_constants_config.json")):
         return any(entry["use_pickle"] for entry in json.loads(archive.read(name))["config"].values())
     if not name.endswith(".pt") or not archive.getinfo(name).file_size:

@@ -53,7 +53,7 @@ def _identity(leaf: Any) -> Any:
 
 
 def _constant(tensor: torch.Tensor, saved: bool) -> Hashable:
-    """Those that the checkpoint holds as vectors are planned as each layer's own. The others must be equal."""
+    """Summarise a buffer. Saved vectors may differ from layer to layer, but any other buffer must be equal."""
     own = tensor.is_meta or (saved and tensor.ndim < 2 and tensor.is_floating_point())
     values = b"" if own else tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
     return tensor.shape, tensor.dtype, tensor.is_meta, hash(values)

@@ -94,7 +94,7 @@ def graph_of_module(
 
 
 def _with_length(graph: Graph) -> Graph:
-    """A language model has a length even if it regroups its tokens. No tensor has that factor, so nothing cuts it."""
+    """Give a language model a length even if it regroups its tokens. No tensor has that factor, so none is sharded."""
     ids, scores = graph.inputs[0].shape(graph.sizes), graph.outputs[0].shape(graph.sizes)
     scores_tokens = graph.inputs[0].dtype == "int64" and len(ids) == 2 and scores[:-1] == ids
     if SEQ in graph.sizes or not scores_tokens or graph.loss_name != "cross_entropy":
@@ -103,7 +103,7 @@ def _with_length(graph: Graph) -> Graph:
 
 
 def _token_axes(tensor: Tensor, graph: Graph) -> list[int]:
-    """Ids that are as long as the sequence are of it, even where they are only read shifted, as labels are."""
+    """Find an input's axes of tokens. Ids as long as the sequence count even if they are only read shifted."""
     alike = SEQ in graph.sizes and tensor.dtype == "int64" and tensor.shape(graph.sizes)[1:] == (graph.sizes[SEQ],)
     return [1] if alike else [axis for axis, dim in enumerate(tensor.dims) if SEQ in dim]
 
@@ -157,7 +157,7 @@ def _why_not_exported(error: Exception, shapes: list[tuple[int, ...]]) -> str:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """PyTorch warns, prints and logs tracebacks of what we report in one line."""
+    """Silence PyTorch, which warns, prints and logs tracebacks of what we report in one line."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -169,7 +169,7 @@ def _quietly() -> Iterator[None]:
 
 @contextmanager
 def _without_caches(module: torch.nn.Module) -> Iterator[None]:
-    """A model of transformers that is not told otherwise asks its config, also where it is part of another module."""
+    """Switch `use_cache` off in the config of each model of transformers, also where it is part of another module."""
     configs = [
         vars(part)["config"] for part in module.modules() if hasattr(part, "main_input_name") and "config" in vars(part)
     ]
@@ -181,14 +181,14 @@ def _without_caches(module: torch.nn.Module) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """A line that ends in a colon is followed by the cause, which is kept too."""
+    """Return an error's type and first line. If that line ends in a colon, the next has the cause and is kept too."""
     line = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]
     return f"{type(error).__name__}: {line[:300].rstrip('.')}."
 
 
 @contextmanager
 def _off_the_meta_device(module: torch.nn.Module, device: torch.device) -> Iterator[State]:
-    """For a while, a meta weight is one real zero, broadcast, so constants made on its device keep their values."""
+    """Replace each meta weight by a broadcast real zero, so that constants made on its device keep their values."""
     places = [
         (f"{path}.{key}" if path else key, holder, key, tensor)
         for path, part in module.named_modules(remove_duplicate=False)
@@ -212,7 +212,7 @@ def _off_the_meta_device(module: torch.nn.Module, device: torch.device) -> Itera
 
 
 def _rebuilt_buffers(module: torch.nn.Module) -> State:
-    """The values of meta buffers that no checkpoint holds, where a model of transformers knows how to compute them.
+    """Compute the meta buffers that no checkpoint holds, where a model of transformers knows how to.
 
     Each is given memory for a while, and the modules that hold it are initialised, which leaves meta weights alone.
     """

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 @torch.library.custom_op("plan_model::detach", mutates_args=())
 def _kept_detach(x: torch.Tensor) -> torch.Tensor:
-    """Stands for `detach` and `no_grad`, both of which functionalising would drop."""
+    """This op stands for `detach` and `no_grad`, both of which functionalising would drop."""
     return x.clone()
 
 
@@ -18,7 +18,7 @@ _kept_detach.register_fake(torch.empty_like)
 
 
 def without_hidden_writes(program: ExportedProgram) -> ExportedProgram:
-    """A program in which each in-place op can be read as its plain twin. Functionalising is slow, and seldom needed."""
+    """Functionalise a program if it writes through views. That is slow, and seldom needed."""
     parts = [part for part in program.graph_module.modules() if isinstance(part, GraphModule)]
     if not any(map(writes_through_views, parts)):
         return program
@@ -34,7 +34,7 @@ def without_hidden_writes(program: ExportedProgram) -> ExportedProgram:
 
 
 def writes_through_views(module: GraphModule) -> bool:
-    """Whether something is changed in place and then read under another name."""
+    """Tell whether something is changed in place and then read under another name."""
     place = {node: at for at, node in enumerate(module.graph.nodes)}
     sharing: dict[Node, list[Node]] = {}
     for node in place:

@@ -26,7 +26,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 def describe(
     operator: Any, arguments: Mapping[str, Any], inputs: Sequence[Value], shapes: Sequence[Any]
 ) -> dict[str, Any]:
-    """The attributes of the op "opaque". `arguments` are by name, and `inputs` are the tensors among them."""
+    """Make the attributes of the op "opaque". `arguments` are by name, and `inputs` are the tensors among them."""
     attrs = {"rowwise": _rowwise(operator, arguments, inputs, shapes), "flops": _flops(operator, arguments)}
     random = torch.Tag.nondeterministic_seeded in operator.tags
     if operator.overloadpacket.__name__ in _RECURRENT and operator._overloadname == "input":
@@ -55,7 +55,7 @@ def _is_json(item: Any) -> bool:
 
 
 def _rowwise(operator: Any, arguments: Mapping[str, Any], inputs: Sequence[Value], shapes: Sequence[Any]) -> list[int]:
-    """The inputs that can be cut along their first dimension, together with the results."""
+    """Find the inputs that can be sharded along their first dimension, together with the results."""
     name, rank, rows = operator.overloadpacket.__name__, len(shapes[0]), shapes[0][:1]
     if not inputs or not rows or any(shape[:1] != rows for shape in shapes):
         return []

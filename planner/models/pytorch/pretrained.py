@@ -92,7 +92,7 @@ def _without_code(settings: Any) -> Any:
 
 @contextmanager
 def _without_the_hub(source: str) -> Iterator[None]:
-    """A config may name a repository, as `backbone` does, and transformers would fetch it while building the model."""
+    """Keep transformers offline, since it would fetch a repository that a config names, as `backbone` does."""
     from huggingface_hub import constants, errors
 
     was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
@@ -156,7 +156,7 @@ def checkpoint_weights(origin: Mapping[str, Any]) -> Mapping[str, Array] | None:
 
 
 def _checkpoint_state(origin: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers names the weights, since it knows what each model's used to be called.
+    """Let transformers name the weights, since it knows the older names of each model's weights.
 
     It is given the tensors and not the folder, in which it would also look for adapters, pickles and code.
     """

@@ -55,7 +55,7 @@ def graph_of(
     outputs: int | None = None,
     holds_unused: bool = False,
 ) -> Graph:
-    """With a number of `outputs`, only so many are kept. The weights that none needs are left out or held."""
+    """Build a program's graph, with only its first `outputs` if given. Unused weights are left out or held."""
     program = without_hidden_writes(program)
     signature, capture = program.graph_signature, Capture()
     sources = _Sources(capture, state, program)
@@ -134,7 +134,7 @@ class _Sources:
         return self._made(self.first_name[name])
 
     def _complex_buffer(self, name: str, tensor: torch.Tensor) -> Value | Complex:
-        """One without values is taken for a table of rotary positions: tokens, and then frequencies."""
+        """A complex buffer without values is taken for a table of rotary positions, of tokens by frequencies."""
         if not tensor.is_meta:
             return constant_of(self._capture, tensor)
         self.guessed.append(name)
@@ -175,7 +175,7 @@ def _identity(tensor: torch.Tensor) -> Any:
 
 
 def _usual_loss(capture: Capture, outputs: list[Value]) -> str:
-    """A model that gives, for each token, a score for each row of its table of tokens is a language model."""
+    """Choose cross-entropy if the model scores each row of its embedding for each token, and otherwise mse."""
     lookups = [step.inputs for step in capture.steps if step.op == "embedding"]
     scores = [(*ids.shape, table.shape[0]) for ids, table in lookups if not ids.static]
     return "cross_entropy" if outputs and outputs[0].shape in scores else "mse"

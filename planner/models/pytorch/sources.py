@@ -40,7 +40,7 @@ def from_program(program: Any, loss: str | None = None, name: str = "model") -> 
 
 
 def from_function(text: str, loss: str | None = None) -> Graph:
-    """`file.py:function`. The file is run as a script would be, but for its `__main__` part."""
+    """Load `file.py:function`. The file is run as a script would be, but without its `__main__` part."""
     path, _, name = text.rpartition(":") if ".py:" in text else (text, "", "")
     if not Path(path).is_file():
         raise InputError(f"{path}: no such file. Check the path.")
@@ -71,7 +71,7 @@ def from_function(text: str, loss: str | None = None) -> Graph:
 
 
 def from_archive(path: str, loss: str | None = None) -> Graph:
-    """A `.pt2` file that the user named, and so trusts: it is unpickled."""
+    """Load a `.pt2` file that the user named. That unpickles it, so the user must trust it."""
     graph, file = from_program(_read_archive(path), loss, Path(path).stem), Path(path).resolve()
     origin = {"kind": "pt2", "path": str(file), "hash": fingerprint([file])}
     return graph if graph.weights is None else replace(graph, origin=origin)

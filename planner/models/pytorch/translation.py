@@ -36,7 +36,7 @@ def size_of(size: Any) -> Any:
 
 
 def described(tensor: torch.Tensor) -> tuple[tuple[int, ...], str]:
-    """Its shape and dtype. Every float has the job's precision."""
+    """Return a tensor's shape and dtype. Every float has the job's precision."""
     if tensor.is_complex():
         raise InputError("an input or a parameter of it is complex. Give it as a pair of real tensors")
     dtype = FLOAT if tensor.is_floating_point() else "bool" if tensor.dtype == torch.bool else "int64"
@@ -55,7 +55,7 @@ def constant_of(capture: Capture, tensor: torch.Tensor) -> Value | Complex:
 
 
 def _functional(target: Any) -> Any:
-    """An in-place op is run as its plain twin: where anything reads the old value, the program was functionalised."""
+    """Return the out-of-place version of an op. If anything reads the old value, the program was functionalised."""
     name = target.overloadpacket.__name__
     if target.namespace != "aten" or not name.endswith("_") or not target._schema.is_mutable:
         return target
@@ -81,7 +81,7 @@ class Translator:
         self._capture, self._decomposing = capture, decomposing
 
     def run(self, module: GraphModule, operands: Sequence[Any], wanted: int | None = None, skip: int = 0) -> list[Any]:
-        """The `wanted` outputs, after the first `skip`. An operand that is a function is called if it is needed."""
+        """Return the `wanted` outputs after the first `skip`. An operand that is a function is called if needed."""
         given = dict(zip((node for node in module.graph.nodes if node.op == "placeholder"), operands))
         values: dict[Node, Any] = {}
         needed = dict.fromkeys(_needed(module, wanted, skip))
@@ -144,7 +144,7 @@ class Translator:
         return list(self._opaque(target, args, kwargs, results))
 
     def _region(self, kind: str, args: Sequence[Any]) -> list[Any]:
-        """What ran under `no_grad` or `autocast`."""
+        """Translate what ran under `no_grad` or `autocast`."""
         if kind not in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
             raise InputError(f"it has control flow ({kind}), which cannot be planned. Use torch.where")
         at = next(at for at, argument in enumerate(args) if isinstance(argument, GraphModule))
@@ -181,7 +181,7 @@ class Translator:
         return tree_map_only(torch.Tensor, lambda tensor: self._capture.constant(to_numpy(tensor)), results)
 
     def _decomposed(self, call: Call, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """By PyTorch's own definition of the op, if the table has every op in that."""
+        """Translate PyTorch's own decomposition of the op, if the table has every op in that."""
         inputs = _tensors(args, kwargs)
         if self._decomposing or not inputs:
             raise NoRuleError

@@ -24,7 +24,7 @@ _NAMES = Names(
 
 
 def llava(b: DecoderBuilder, config: VisionConfig, images: Images, class_token: bool) -> list[Ref]:
-    """It reads the tower before its last norm, and usually before its last layer."""
+    """LLaVA reads the tower before its last norm, and usually before its last layer."""
     skipped = 1 if config.vision_feature_select_strategy == "default" else 0
     length = (config.image_size // config.patch_size) ** 2 + (1 if class_token else 0)
     if not -config.layers - 1 <= config.vision_feature_layer <= config.layers:
@@ -80,7 +80,7 @@ def _tower(b: DecoderBuilder, config: VisionConfig, images: Images, count: int, 
 
 
 def _pooling_head(b: DecoderBuilder, x: Ref) -> None:
-    """Only its weights matter, since no language model reads it."""
+    """Write SigLIP's pooling head. Only its weights matter, since no language model reads its result."""
     hidden = b.spec.hidden
     with b.scope(f"{_TOWER}.head."):
         b.parameter("probe", (1, 1, hidden))

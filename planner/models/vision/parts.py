@@ -109,7 +109,7 @@ def coordinates(b: DecoderBuilder, digits: Sequence[Digit]) -> list[Ref]:
 
 
 def in_squares(b: DecoderBuilder, x: Ref, rows: int, columns: int, side: int) -> Ref:
-    """From [images, patches, features] to [images, squares, patches of a square, features]."""
+    """Regroup [images, patches, features] into [images, squares, patches of a square, features]."""
     if rows % side or columns % side:
         raise InputError(f"{rows} x {columns} patches do not divide into squares of {side}.")
     grid = b.reshape(x, shape=(x.shape[0], rows // side, side, columns // side, side, -1))

@@ -70,7 +70,7 @@ def _clip(call: Call) -> Value:
 
 @translates("Cast", "CastLike")
 def _cast(call: Call) -> Value:
-    """Precision is the job's, so a cast between floats is nothing."""
+    """The job sets the precision, so a cast between floats has no effect."""
     to = call[1].dtype if call.has(1) else dtype_name(call.setting("to"))
     return call[0] if to == call[0].dtype else call.op("cast", call[0], to=to)
 

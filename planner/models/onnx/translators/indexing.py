@@ -29,7 +29,7 @@ def _spread(call: Call, pick: Callable[[Array, Array], Array]) -> Value | None:
 
 
 def _indices(call: Call, length: int) -> Value:
-    """Those known at import are counted from the start."""
+    """Return the indices. Negative ones that are known at import are counted from the start instead."""
     given = call.operands[1]
     return (
         call.capture.constant(np.where(given < 0, given + length, given)) if isinstance(given, np.ndarray) else call[1]

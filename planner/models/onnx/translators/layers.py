@@ -28,7 +28,7 @@ def _dropout(call: Call) -> Value:
 
 @translates("Softmax", "LogSoftmax")
 def _softmax(call: Call) -> Value:
-    """Before opset 13, it runs over all dimensions from `axis` on."""
+    """Before opset 13, a softmax runs over all dimensions from `axis` on."""
     op, x = "softmax" if call.op_type == "Softmax" else "log_softmax", call[0]
     if call.opset >= 13:
         return call.op(op, x, axis=call.setting("axis", -1))
@@ -96,7 +96,7 @@ def _local_response_norm(call: Call) -> Value:
 
 
 def _spacing(call: Call, kernel: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
-    """Strides, dilations, and padding as every start and then every end."""
+    """Return the strides, the dilations, and the padding, which lists every start and then every end."""
     lengths, mode = call[0].shape[2:], call.setting("auto_pad", "NOTSET")
     strides, dilations = (call.setting(name) or [1] * len(lengths) for name in ("strides", "dilations"))
     if not mode.startswith("SAME"):

@@ -59,7 +59,7 @@ def _slice(call: Call) -> Value:
 
 
 def _repeated(call: Call, repeats: Sequence[int], order: int) -> Value:
-    """Each dimension several times over (`order` 1), or each of its elements (-1)."""
+    """Repeat each dimension as a whole if `order` is 1, or each of its elements if `order` is -1."""
     shape = call[0].shape
     spaced = call.reshape(call[0], [size for length in shape for size in (1, length)[::order]])
     tiled = call.expand(spaced, [size for pair in zip(repeats, shape) for size in pair[::order]])
@@ -71,7 +71,7 @@ TRANSLATORS["Tile"] = lambda call: _repeated(call, call.setting("repeats", at=1)
 
 @translates("Resize", "Upsample")
 def _resize(call: Call) -> Value:
-    """Only nearest-neighbour enlargement by whole factors."""
+    """Only nearest-neighbour enlargement by whole factors has a rule."""
     require(call.setting("mode", "nearest") == "nearest" and not call.setting("axes"))
     require(call.setting("keep_aspect_ratio_policy", "stretch") == "stretch")
     if call.opset > 10:

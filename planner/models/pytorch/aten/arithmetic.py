@@ -100,7 +100,7 @@ def _feature_dropout(t: Call, x: Value, rate: float, train: bool) -> Value:
 
 @row("bernoulli")
 def _bernoulli(t: Call, like: Value, chance: Any = None) -> Value:
-    """Stochastic depth draws its mask so. As dropout, it can be switched off."""
+    """Stochastic depth draws its mask with this op. It is written as dropout, so that it can be switched off."""
     if not isinstance(chance, float):
         return t.op("less", _random(t), chance or like)
     return t.op("scale", t.op("dropout", t.expand(1.0), rate=1 - chance), by=chance)
@@ -131,7 +131,7 @@ ATEN.update(
 
 @row("floor")
 def _floor(t: Call, x: Value) -> Any:
-    """Only of a uniform draw plus a chance, which is another way to draw that mask."""
+    """Only `floor(rand + chance)` has a rule, since that is another way to draw a Bernoulli mask."""
     for draw, chance in either_way(x, "add"):
         if draw.op == "random" and len(draw.attrs) == 1 and isinstance(share := number(chance), float):
             return _bernoulli(t, x, share)
@@ -140,7 +140,7 @@ def _floor(t: Call, x: Value) -> Any:
 
 @row("detach")
 def _detach(t: Call, x: Value) -> Value:
-    """The maximum of one element, taken by the op that passes no gradient back."""
+    """Write it as the maximum of one element, by the op that passes no gradient back."""
     return x if x.static or x.dtype != FLOAT else t.op("detached_max", t.reshape(x, (*x.shape, 1)), axes=[-1])
 
 

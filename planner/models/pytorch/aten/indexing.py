@@ -32,7 +32,7 @@ def _embedding_bag(
     last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Value:
-    """Bags of one size, which is what two-dimensional ids give."""
+    """Only bags of one size have a rule. Two-dimensional ids give such bags."""
     bags, size = t.shape[0], ids.shape[0] // t.shape[0]
     require(offsets.static and np.array_equal(offsets.array, np.arange(0, ids.shape[0], size or 1)))
     ids = t.reshape(ids, (bags, size))
@@ -55,7 +55,7 @@ ATEN.update(
 
 @row("index_put")
 def _index_put(t: Call, x: Value, given: Sequence[Value | None], new: Value, accumulate: bool = False) -> Value:
-    """Only as `x[mask] = new`, where all the chosen places get the same."""
+    """Only `x[mask] = new` has a rule, where all the chosen places get the same value."""
     mask = given[0]
     require(len(given) == 1 and mask and mask.dtype == "bool" and not accumulate)
     assert mask
@@ -65,7 +65,7 @@ def _index_put(t: Call, x: Value, given: Sequence[Value | None], new: Value, acc
 
 
 def _counts_along(index: Value, size: int, rank: int) -> int | None:
-    """The axis, of `rank`, along which an index is 0, 1, 2, ... over a whole dimension."""
+    """Find the axis, of `rank` axes, along which an index is 0, 1, 2, ... over a whole dimension."""
     if index.static and size in index.shape and np.array_equal(index.array.ravel(), np.arange(size)):
         return index.shape.index(size) + rank - len(index.shape)
     return None

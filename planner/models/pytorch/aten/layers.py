@@ -36,7 +36,7 @@ ATEN.update(
 
 @row("bilinear")
 def _bilinear(t: Call, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
-    """As two products, which is how PyTorch computes it."""
+    """Write it as two products, which is how PyTorch computes it."""
     halfway = t.op("einsum", t.reshape(a, (-1, a.shape[-1])), weight, equation="ni,oij->noj")
     y = t.op("einsum", halfway, t.reshape(b, (-1, b.shape[-1])), equation="noj,nj->no")
     return _plus(t, t.reshape(y), bias)
@@ -150,7 +150,7 @@ for _rank in (1, 2, 3):
 
 
 def _affine(t: Call, weight: Value | None, bias: Value | None) -> tuple[Value | None, Value | None]:
-    """A bias comes second, so it needs a scale before it."""
+    """Return a norm's scale and bias. The bias is the second operand, so a missing scale is filled with ones."""
     return weight or (bias and t.expand(1.0, bias.shape)), bias
 
 

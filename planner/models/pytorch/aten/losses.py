@@ -17,7 +17,7 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Value:
-    """As the planner's own is written, in fp32 and so that the classes can be cut."""
+    """Write it as the planner's own loss is written: in fp32, and so that the classes can be sharded."""
     require(weight is None and labels.dtype == "int64" and len(logits.shape) > 1)
     logits = t.op("cast", logits, to="fp32")
     largest = t.op("detached_max", logits, axes=[1])

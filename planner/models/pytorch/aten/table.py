@@ -21,14 +21,14 @@ class Call:
     epsilon: float
 
     def op(self, op: str, *inputs: Any, **attrs: Any) -> Value:
-        """Numbers become constants, and optional operands that are None are left out."""
+        """Record an op. Numbers become constants, and optional operands that are None are left out."""
         return self.capture.record(op, [self.value(x) for x in inputs if x is not None], attrs)[0]
 
     def value(self, x: Any) -> Value:
         return x if isinstance(x, Value) else self.capture.constant(x)
 
     def cast(self, x: Any, dtype: str | None = None) -> Value:
-        """To the result's dtype, unless another is given."""
+        """Cast to the result's dtype, unless another is given."""
         dtype = dtype or self.dtype
         if not isinstance(x, Value):
             return self.value({FLOAT: float, "int64": int, "bool": bool}[dtype](x))
