@@ -34,6 +34,8 @@ _OFFLOADS = {
     "parameters": "zero_optimization.offload_param.device",
 }
 _INCIDENTAL = ("optimizer.params.momentum", "communication_data_type", "bf16.bf16_optimizer_states")
+# These sizes of buffers are priced at DeepSpeed's defaults.
+_BUFFERS = {"reduce_bucket_size": 5e8, "allgather_bucket_size": 5e8, "sub_group_size": 1e9}
 _BATCH = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _COSTLY = (
     r"^(zero_optimization\.(zero_quantized_\w+|offload_optimizer\.ratio|mics_shard_size)|compile\.deepcompile"
@@ -132,6 +134,9 @@ def _read_zero(reading: Reading, others: tuple[str, ...]) -> None:
         reading.state("passes", {"overlap": bool(overlaps)}, "zero_optimization.overlap_comm")
     if (reading.count("zero_optimization.zero_hpz_partition_size", "zero_group") or 1) > 1:
         reading.not_modelled("zero_optimization.zero_hpz_partition_size")
+    for name, default in _BUFFERS.items():
+        if zero and reading.given(f"zero_optimization.{name}") not in (None, default):
+            reading.not_modelled(f"zero_optimization.{name}", f"it is priced at the default of {default:,.0f}")
 
 
 def _read_optimizer(reading: Reading) -> None:

@@ -50,7 +50,6 @@ _DEFAULTS = {
     "exp_avg_sq_dtype": "fp32",
     "cuda_graph_impl": "none",
 }
-_DEGREES = ("tp", "pp", "cp", "ep")
 # These flags belong to Megatron-DeepSpeed, or to Megatron-LM before Transformer Engine became its default.
 _OLD_FLAGS = ("deepspeed", "ddp_impl", "data_impl", "checkpoint_activations", "activations_checkpoint_method")
 _FLASH_FLAGS = tuple(f"use_flash_attn{kind}" for kind in ("", "_v1", "_v2", "_triton", "_builder"))
@@ -163,9 +162,7 @@ def _read_what_the_table_leaves(reading: Reading) -> None:
         reading.drop("fp8_recipe")
     if precision == "fp16" and reading.value("gradient_dtype") is None:
         reading.assume("gradient_dtype", "fp16", "no flag asks for fp32")
-    for key in _DEGREES:
-        if key not in reading.unknown:
-            reading.state_by_absence(key, 1)
+    reading.state_absent_degrees()
     if given("num_experts") in (None, 0, 1, [1]):
         reading.drop("dispatcher")
     elif given("moe_router_force_load_balancing"):

@@ -160,10 +160,16 @@ class Reading:
         self.assumed.pop(key, None)
         self.used.update(dict.fromkeys(names))
 
-    def state_by_absence(self, key: str, value: Any) -> None:
+    def _state_by_absence(self, key: str, value: Any) -> None:
         """Some values are stated by leaving their flags out."""
         if key not in self.stated:
             self.stated[key], self.sources[key] = value, "no setting says otherwise"
+
+    def state_absent_degrees(self) -> None:
+        """Where the documents are the whole job, a parallel degree that they do not set is 1."""
+        for key in ("tp", "pp", "cp", "ep"):
+            if key not in self.unknown:
+                self._state_by_absence(key, 1)
 
     def assume(self, key: str, value: Any, reason: str) -> None:
         if key not in self.stated:
@@ -225,7 +231,7 @@ class Reading:
         if spellings[value]:
             self._state_unless_on(key, value, list(spellings[value]))
         elif len(spellings) > 1 and SWITCHES[key].default is not None:
-            self.state_by_absence(key, value)
+            self._state_by_absence(key, value)
 
     def _state_unless_on(self, key: str, value: Any, names: Sequence[str]) -> None:
         """If one file turns something on, another that has it off does not undo that."""

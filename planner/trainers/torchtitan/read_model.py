@@ -12,7 +12,7 @@ from planner.trainers.reading.documents import Document, Unknown
 from planner.trainers.reading.python_files import calls_in, constant, constants_in, keywords_of, parse_python
 from planner.trainers.reading.reading import MODEL, Reading
 
-_FAMILIES = {"llama3": "llama-3.1", "llama2": "llama-2", "qwen3": "qwen3", "gpt_oss": "gpt-oss"}
+_FAMILIES = {"llama3": "llama-3.1", "llama2": "llama-2", "llama": "llama-2", "qwen3": "qwen3", "gpt_oss": "gpt-oss"}
 _FLAVORS = {
     "deepseek_v3 16b": "deepseek-v2-lite",
     "deepseek_v3 236b": "deepseek-v2",

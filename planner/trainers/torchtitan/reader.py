@@ -34,6 +34,8 @@ _TOKENS = {
 _NAMES = {
     "training.batch_size": _LOCAL_BATCH,
     "training.compile": "compile.enable",
+    "training.sequence_parallel_degree": "parallelism.tensor_parallel_degree",
+    **{f"training.{name}_linear": "float8.enable_float8_linear" for name in ("fp8", "enable_fp8", "enable_float8")},
     "compile.enable_async_tensor_parallel": _ASYNC_TP,
     "parallelism.data_parallel_degree": _SHARDS,
     "parallelism.pipeline_parallel_module_fqns_per_model_part": _PARTS,
@@ -103,7 +105,9 @@ def _recognises(document: Document) -> bool:
 
 def _rename(name: str) -> str:
     name = _MOVED.sub("parallelism.", name)
-    return _NAMES.get(name) or re.sub(r"^float8\.(?!enable_float8_linear)", "quantize.linear.float8.", name)
+    return _NAMES.get(name) or re.sub(
+        r"^(quantize\.dense\.)?float8\.(?!enable_float8_linear)", "quantize.linear.float8.", name
+    )
 
 
 def _read(documents: Sequence[Document]) -> Reading:
@@ -121,11 +125,13 @@ def _read(documents: Sequence[Document]) -> Reading:
         reading.take(FLAGS, _RECIPE_DEFAULTS if is_whole else None, _INCIDENTAL)
     else:
         reading.take(TOML_FLAGS, _TOML_DEFAULTS if is_whole else None, _INCIDENTAL)
-        reading.take(FlagTable({key: FLAGS.rows[key] for key in ("seq_len", "loss_kernel")}))
+        reading.take(FlagTable({key: FLAGS.rows[key] for key in ("seq_len", "loss_kernel", "gradient_dtype")}))
         _read_older_releases(reading, is_whole)
     if function and not (recipes or is_job_file):
         reading.unread.append(f"The recipe {function} is not among the files. Give its Python file too")
     read_model(reading, sources, function)
+    if is_whole:
+        reading.state_absent_degrees()
     _read_data_parallelism(reading, is_whole)
     _read_batch(reading, is_job_file)
     _read_stages(reading)
@@ -151,7 +157,7 @@ def _restate_spellings(reading: Reading) -> None:
     elif reading.given(_MODE) is None:  # the word `none`
         reading.restate(_MODE, False, _MODE)
     converters = names_in(reading.get(_CONVERTERS, "precision"))
-    if {"float8", "quantize.linear.float8"} & {*converters}:
+    if {"float8", "quantize.linear.float8", "quantize.dense.float8"} & {*converters}:
         reading.restate(_CONVERTERS, ["quantize.linear.float8"], _CONVERTERS)
     elif reading.given("float8.enable_float8_linear"):
         reading.restate(_CONVERTERS, ["quantize.linear.float8"], "float8.enable_float8_linear")

@@ -45,7 +45,9 @@ _COSTLY = (
     r"|lora_(dropout|target_parameters|\w+_kernel)|unfrozen_parameters|tiled_mlp|layer_offloading|fp8|qat\..*|relora"
     r"|auto_find_batch_size|precompute_ref_log_probs|selective_checkpointing.*|shift_attn|deepcompile|peft_layers_to_\w+"
     r"|(activation|gradient)_checkpointing_kwargs\.every_n_layers|expert_parallel_size|megatron_lm_config\..*"
-    r"|\w+_model_parallel_size|use_kt|mixture_of_depths|q_lora|dist_config\.ep_size|optim_config\.name)$"
+    r"|\w+_model_parallel_size|use_kt|mixture_of_depths|q_lora|dist_config\.ep_size|optim_config\.name"
+    r"|use_(scattermoe|sonicmoe|kernels|v1_kernels)|experts_implementation|quantize_moe_experts|lisa_n_layers"
+    r"|(process_)?reward_model|model_quantization_config|flash_attn_(fuse_\w+|rms_norm)|fused_attn_kernel)$"
 )
 # Older files of accelerate number FSDP's strategies.
 _NUMBERED_STRATEGIES = dict(

@@ -155,6 +155,8 @@ def test_a_log_fills_in_a_script_and_is_noticed_if_it_is_of_another_job(review):
 @pytest.mark.parametrize(
     ("toml", "keys"),
     [
+        ("fp8_linear = 'dynamic'\nsequence_parallel_degree = 2", {"precision": "fp8", "tp": 2, "cp": 1}),
+        ("mixed_precision_reduce = 'bfloat16'", {"gradient_dtype": "bf16"}),
         ("[activation_checkpoint]\nmode = 'FULL'", {"recompute": "full"}),
         ("[activation_checkpoint]\nmode = 'none'", {"recompute": "none", "micro_batch": 8}),
         (
@@ -261,6 +263,12 @@ def test_the_trainers_settings_fill_in_the_json_that_they_name(review):
     holds(result, engine="deepspeed", zero=3, offload=("optimizer",), precision="bf16", micro_batch=2, devices=None)
     Path("zero.json").unlink()
     assert "sft.yaml names zero.json, which was not found. Give that file too" in review("sft.yaml").unread
+
+
+def test_a_buffer_of_deepspeed_is_listed_unless_it_has_its_default_size(review):
+    sizes = '"reduce_bucket_size": 2e8, "allgather_bucket_size": 5e8, "sub_group_size": "auto"'
+    (line,) = review(a_json=f'{{"zero_optimization": {{"stage": 2, {sizes}}}}}').unread
+    assert line.startswith("zero_optimization.reduce_bucket_size: 200000000 is not modelled")
 
 
 def test_a_json_that_the_script_writes(review):
