@@ -123,12 +123,13 @@ def _to_trainer(plan: Plan, engine: str, path: Path, version: str | None, slurm:
     if reason := why_unsupported(as_run):
         raise InputError(f"{reason}. {_remedy(as_run)}")
     newest = exporter_named(engine)
-    release = _choose_release(as_run, newest, path, version)
-    as_run = _in_release(as_run, release)
+    release, nearest = _choose_release(as_run, newest, path, version)
+    obstacle = release.why_unsupported(as_run)
+    as_run = _in_release(nearest, release)
     setup = release.set_up(as_run, path)
     if slurm:
         setup = under_slurm(as_run, release.release, setup, path / "train" if release.writes_folder else path)
-    notes = [*setup.notes, *_departures(plan, as_run, release)]
+    notes = [*setup.notes, *_departures(plan, as_run, release, obstacle)]
     if release is not newest and not version:
         other_way = newest.why_unsupported(as_run) or f"For {newest.release}, use -o {newest.file_name}"
         notes.append(f"This is for {release.release}, which a plain install does not give. {other_way}.")
@@ -139,8 +140,11 @@ def _to_trainer(plan: Plan, engine: str, path: Path, version: str | None, slurm:
     return Exported(release.release, list(setup.files), setup.launch, tuple(notes))
 
 
-def _choose_release(plan: Plan, newest: Exporter, path: Path, version: str | None) -> Exporter:
-    """Take the first release that can run the plan, of those that the version and the file's suffix allow."""
+def _choose_release(plan: Plan, newest: Exporter, path: Path, version: str | None) -> tuple[Exporter, Plan]:
+    """Take the first release that can run the plan, of those that the version and the file's suffix allow.
+
+    Return it with that plan, or with the nearest that one of them can run.
+    """
     releases = _by_preference(plan, newest)
     allowed = [each for each in releases if Path(each.file_name).suffix == path.suffix.lower()] or list(releases)
     if version:
@@ -156,7 +160,10 @@ def _choose_release(plan: Plan, newest: Exporter, path: Path, version: str | Non
         allowed = [named]
     able = [each for each in releases if not each.why_unsupported(plan)]
     if chosen := next((each for each in allowed if each in able), None):
-        return chosen
+        return chosen, plan
+    for release in allowed:
+        if not (release.why_unsupported(nearest := release.nearest(plan)) or why_unsupported(nearest)):
+            return release, nearest
     if not newest.builds(plan.graph):
         raise InputError(
             f"{newest.why_unsupported(plan)}. Set it up in a script of your own with the plan's settings, or plan "
@@ -182,12 +189,14 @@ def _in_release(plan: Plan, release: Exporter) -> Plan:
     return plan if job == plan.job else replace(plan, job=job)
 
 
-def _departures(plan: Plan, as_run: Plan, release: Exporter) -> list[str]:
+def _departures(plan: Plan, as_run: Plan, release: Exporter, obstacle: str | None) -> list[str]:
     """Say how what the trainer will run differs from the plan, and what that does to the prediction."""
     notes = []
-    if as_run.chunks != plan.chunks:
+    if as_run.chunks != plan.chunks and plan.degree("pp") > 1:
         notes.append("In a pipeline, FSDP keeps whole weights and gradients until the step ends. That is ZeRO-1.")
     changes = [f"The plan was made for the engine {plan.job.engine}."] if plan.job.engine != as_run.job.engine else []
+    if obstacle:
+        changes.append(f"{obstacle}, so the export is of: {as_run.layout}.")
     changes += [f"This release has only {key} {value}." for key, value in release.changes(plan).items()]
     if plan.job.engine == as_run.job.engine and not _priced_as(plan.job, release):
         changes.append("The plan was priced for another release, which recomputes and communicates differently.")

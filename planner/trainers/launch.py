@@ -30,7 +30,8 @@ class Exporter:
     `set_up` makes the files for a plan that the release can run, given the path of the main one. `obstacles` lists
     what the trainer's limits allow and this release does not. A switch in `fixed` has only that value in this release,
     so a plan is given it and priced again. So is one whose engine differs from the release's own `traits`, which are
-    fields of `Engine`. The newest release lists the `older` ones.
+    fields of `Engine`. If the user asks for this release and it cannot run the plan, it is given the `nearest` plan
+    that trains alike. The newest release lists the `older` ones.
     """
 
     release: str
@@ -40,6 +41,7 @@ class Exporter:
     obstacles: Callable[[Decisions], Obstacles] | None = None
     fixed: Mapping[str, Any] = field(default_factory=dict)
     forced: Callable[[Decisions], Mapping[str, Any]] | None = None  # as `fixed`, but only beside some layouts
+    nearest: Callable[[Any], Any] = lambda plan: plan
     traits: Mapping[str, Any] = field(default_factory=dict)
     builds: Callable[[Graph], bool] = lambda graph: True  # whether what it writes can set this model up
     writes_folder: bool = False  # the path is then that of the folder

@@ -134,3 +134,21 @@ assert len(y.shape) == 1 and validate(estimate(b.build(y), "2xH100", global_batc
 
 def test_a_programs_own_op_may_have_a_name_that_was_built_in_later():
     subprocess.run([sys.executable, "-c", OWN_OPS], check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize(
+    ("model", "chosen"),
+    [
+        ("llama-3-8b", {"zero": 1}),
+        ("llama-3-8b", {"zero": 3, "cuda_graphs": "full"}),
+        ("mixtral-8x7b", {"zero": 3, "ep": 8, "dispatcher": "hybridep"}),
+    ],
+)
+def test_a_job_file_of_torchtitan_does_without_what_the_search_may_now_choose(model, chosen, tmp_path):
+    found = estimate(model, "8xH100", engine="torchtitan", **chosen)
+    exported = export(found, "torchtitan", tmp_path / "job.toml")
+    assert exported.release == "torchtitan 0.2.2"
+    assert any("so the export is of" in note and "the prediction is" in note for note in exported.notes)
+    parallelism = tomllib.loads((tmp_path / "job.toml").read_text())["parallelism"]
+    assert parallelism["data_parallel_shard_degree"] == 8 and "expert_parallel_comm_backend" not in parallelism
+    assert export(found, "torchtitan", tmp_path / "recipe.py").release != exported.release

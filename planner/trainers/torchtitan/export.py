@@ -21,6 +21,7 @@ EXPORTER = Exporter(
             obstacles=job_file.obstacles,
             fixed={"loss_kernel": "plain"},
             forced=job_file.forced,
+            nearest=job_file.nearest,
             traits=OLDER,
         ),
     ),

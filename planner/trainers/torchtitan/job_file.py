@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,15 @@ def forced(plan: Decisions) -> dict[str, bool]:
     if plan.degree("pp") > 1 and SCHEDULES[plan.schedule].splits_backward:
         return {"compile": False}
     return {"compile": True} if plan.job.precision == "fp8" else {}
+
+
+def nearest(plan: Decisions) -> Decisions:
+    """Leave out what only 0.4 has and the search may have chosen, which changes the speed alone."""
+    job = plan.job.with_values(cuda_graphs="none")
+    if job.value("dispatcher") == "hybridep":
+        job = job.with_values(dispatcher="all-to-all")
+    chunks = (chunk._replace(zero=2) if chunk.zero == 1 and plan.degree("pp") == 1 else chunk for chunk in plan.chunks)
+    return replace(plan, job=job, chunks=tuple(chunks))
 
 
 def set_up(plan: Decisions, path: Path) -> Setup:
