@@ -99,7 +99,9 @@ def _unhonoured(job: Job, *honoured: tuple[str, tuple[Any, ...] | None]) -> dict
         row = SWITCHES[key]
         allowed = dict(honoured).get(key, (row.default,))
         if allowed is not ANY_VALUE and value not in allowed:
-            flags = " ".join(row.flag_words(allowed[0])) if allowed[0] not in (None, ()) else f"no {row.flag}"
+            # A switch that is merely left out could be chosen by the search again.
+            is_left_out = allowed[0] in (None, ()) and not row.searchable
+            flags = f"no {row.flag}" if is_left_out else " ".join(row.flag_words(allowed[0]))
             found[key] = Obstacle(row.refusal_of(value), flags)
     return found
 

@@ -152,3 +152,9 @@ def test_a_job_file_of_torchtitan_does_without_what_the_search_may_now_choose(mo
     parallelism = tomllib.loads((tmp_path / "job.toml").read_text())["parallelism"]
     assert parallelism["data_parallel_shard_degree"] == 8 and "expert_parallel_comm_backend" not in parallelism
     assert export(found, "torchtitan", tmp_path / "recipe.py").release != exported.release
+
+
+def test_run_says_how_to_keep_the_search_from_an_offload_that_it_cannot_do(tmp_path, capsys):
+    estimate(TINY, "2xH100", zero=3, offload="optimizer,parameters", **JOB).save(saved := str(tmp_path / "plan.json"))
+    assert main(["run", saved]) == 2
+    assert "Plan with --offload none." in capsys.readouterr().err
