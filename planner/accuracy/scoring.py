@@ -22,6 +22,7 @@ class Prediction(NamedTuple):
     allocated_gib: float
     peak_memory_gib: float
     fits: bool
+    overhead_gib: float = 0.0
 
     @classmethod
     def of(cls, run: Run | JobRun, estimate: Estimate) -> "Prediction":
@@ -30,7 +31,8 @@ class Prediction(NamedTuple):
             if not -len(stages) <= stage < len(stages):
                 raise InputError(f"measured.stage: the job has no stage {stage}.")
             allocated_gib = stages[stage]
-        return cls(run, estimate.step_time_s, allocated_gib, estimate.peak_memory_gib, estimate.fits)
+        overhead_gib = estimate.peak_memory_gib - estimate.allocated_gib
+        return cls(run, estimate.step_time_s, allocated_gib, estimate.peak_memory_gib, estimate.fits, overhead_gib)
 
     @property
     def time_error(self) -> float | None:
@@ -40,9 +42,17 @@ class Prediction(NamedTuple):
 
     @property
     def memory_error(self) -> float | None:
-        """Of live tensors. A reserved figure says more about the allocator's cache than about what is needed."""
-        measured_gib = self.run.peak_memory_gib if self.run.memory_kind == "allocated" else None
-        return self.allocated_gib / measured_gib - 1 if measured_gib and self.run.status != "oom" else None
+        """A reading that includes the allocator's cache is right anywhere between the live tensors and the peak.
+
+        A table's row is compared only if it gives allocated memory.
+        """
+        measured_gib, kind = self.run.peak_memory_gib, self.run.memory_kind
+        if not (measured_gib and kind) or self.run.status == "oom":
+            return None
+        if kind == "allocated":
+            return self.allocated_gib / measured_gib - 1
+        nearest_gib = min(max(measured_gib, self.allocated_gib), self.allocated_gib + self.overhead_gib)
+        return nearest_gib / measured_gib - 1 if isinstance(self.run, JobRun) else None
 
 
 class Scored(NamedTuple):

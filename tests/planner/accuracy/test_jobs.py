@@ -70,3 +70,10 @@ def test_every_job_of_the_gpu_benchmark_can_be_priced(monkeypatch):
     jobs = runpy.run_path(str(MEASURE_GPU))["grid"](tiny=False, on_gpu=True)
     estimates = [estimate(config, "1xH100", **job).estimate for _, config, job in jobs]
     assert sum(5 * each.step_time_s for each in estimates if each.fits) < 5 * 60
+
+
+def test_a_reserved_reading_is_right_between_the_live_tensors_and_the_peak(cli):
+    predicted = estimate("llama-3-8b", CARD, **JOB).estimate
+    readings_gib = [predicted.allocated_gib / 2, predicted.allocated_gib + 0.1, 2 * predicted.peak_memory_gib]
+    save(*(row(1.0) | {"measured": {"memory_gib": gib, "memory_kind": "reserved"}} for gib in readings_gib))
+    assert [each["memory_error"] for each in cli("score runs.jsonl --json").json["runs"]] == pytest.approx([1, 0, -0.5])
