@@ -57,6 +57,10 @@ def settle_job(graph: Graph, cluster: Cluster, request: Request) -> Job:
     for device in devices:
         device.peak_flops(job.precision)
     job = with_flash_attention(job, cluster, request.flash_attention)
+    for key, condition in trainer.limits(graph, job).overruled_switches().items():
+        if job.value(key):
+            warn(f"{key}: {trainer.name} turns this off {condition}, so the job is estimated without it.")
+            job = job.with_values(**{key: False})
     job = replace(job, **{key: given[key] for key in _MARGINS if key in given})
 
     # Most of the trainer's switches are left out, so that the list stays short.

@@ -10,10 +10,11 @@ from planner.graph.cuts import cut_graph
 from planner.graph.ir import BATCH, SEQ, Graph
 from planner.ops import OPS
 from planner.ops.analysis import can_cut_context, has_sequence, mixes_samples
-from planner.plans.checks import check_positions, why_job_unsupported
+from planner.plans.checks import check_positions, why_job_unsupported, why_split_unsupported
 from planner.plans.plan import Plan
 from planner.program.decisions import Chunk, even_bounds, split_bounds
 from planner.program.job import Job
+from planner.program.limits import Split
 from planner.program.passes import enabled_passes
 from planner.program.request import Request
 from planner.program.schedules import SCHEDULES, schedule_fault
@@ -60,7 +61,8 @@ def standard_plan(graph: Graph, cluster: Cluster, job: Job, given: Request, boun
         raise InputError(f"{stated} {len(bounds) - 1} chunks, not pp x virtual_stages = {pp * virtual}.")
     if given.recompute_layers and setting("recompute") == "none":
         raise InputError("recompute_layers needs recompute: selective or full.")
-    style = given.context_style or [*context_styles(graph, job), "all-gather"][0]
+    split = Split(tp, cp, given.ep or 1, given.etp or tp, tp > 1 and setting("sequence_parallel"), "all-gather")
+    style = given.context_style or _first_context_style(graph, job, split)
     mesh = build_mesh(dp, tp, pp, cp, given.ep or 1, given.etp, given.zero_group, head_breaks(graph, tp, cp, style))
     sharding = checked_sharding(graph, job, mesh, setting("sequence_parallel"), style)
     chunks = tuple(
@@ -113,6 +115,13 @@ def context_styles(graph: Graph, job: Job) -> list[str]:
     masked = any(len(node.inputs) > 3 and not node.attrs.get("sinks") for node in attention)
     plain = masked or not all(node.attrs.get("flash", True) for node in attention)
     return [style for style in job.trainer.context_styles if not (style == "ring" and plain)]
+
+
+def _first_context_style(graph: Graph, job: Job, split: Split) -> str:
+    """Return the first style that the trainer can run. If it can run none, the first will show why."""
+    styles = context_styles(graph, job) or [split.context_style]
+    able = (style for style in styles if not why_split_unsupported(graph, job, split._replace(context_style=style)))
+    return next(able, styles[0])
 
 
 def checked_sharding(graph: Graph, job: Job, mesh: Mesh, sequence_parallel: bool, context_style: str) -> Sharding:

@@ -58,7 +58,7 @@ def kind_of(plan: Decisions) -> str:
 
 
 def has_long_sequences(plan: Decisions) -> bool:
-    """On Ampere, fitted runs cover long sequences. On newer devices, the speed of attention differs by release."""
+    """On Hopper and Blackwell, the speed of attention depends much on the release of its kernel."""
     architectures = {device.architecture for device in plan.cluster.device_kinds(0, plan.cluster.devices)}
     return (plan.job.seq_len or 0) >= _LONG_SEQUENCE and not architectures.isdisjoint({"hopper", "blackwell"})
 
@@ -100,7 +100,7 @@ def _unchecked(plan: Decisions) -> Iterator[str]:
     if not any(node.op == "attention" and node.attrs.get("causal") for node in plan.graph.nodes):
         yield "All fitted runs were of GPT- or Llama-like decoders."
     if ops & {"state_space_scan", "gated_delta_rule"}:
-        yield "No fitted run had Mamba or delta-rule layers, which are priced by the work of their fused kernels."
+        yield "No fitted run had Mamba or delta-rule layers, which are estimated from the work of their fused kernels."
     if job.value("image_tokens"):
         yield "No fitted run had a vision tower."
     if any(chunk.sharding.searched for chunk in plan.chunks):
@@ -112,12 +112,15 @@ def _unchecked(plan: Decisions) -> Iterator[str]:
     if job.value("objective") == "dpo":
         yield "No fitted run used DPO."
     if job.value("quantization") == "int8":
-        yield "No fitted run had int8 weights, which are priced as int4's are unpacked."
+        yield "No fitted run had int8 weights, which are taken to unpack as slowly as int4 ones."
     if "optimizer" in job.value("offload") and not job.value("lora_rank"):
         yield "No fitted run updated a whole model on the host, so the host's speed is assumed."
     if job.precision == "fp32":
         yield "No fitted run was in fp32."
     if job.optimizer == "muon":
         yield "No fitted run used Muon. Its products are counted, but not the gathering of its matrices."
+    on_hopper = any(device.architecture == "hopper" for device in devices)
+    if job.value("dispatcher") == "hybridep" and on_hopper and kind_of(plan) == "experts, across nodes":
+        yield "Across Hopper nodes, one published layout was 1.3 to 1.5 times as fast with deepep. Try that too."
     if engine.has("dispatcher") and job.value("offload"):
         yield "No fitted run of pre-training kept anything on the host."

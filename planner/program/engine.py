@@ -75,6 +75,7 @@ class Engine(EngineProfile):
     fp32_accumulation: bool = True  # of gradients over micro-batches
     fp32_reduction: bool = True  # of gradients over devices
     overlaps_activation_offload: bool = True
+    offloads_by_module: bool = False  # it offloads what attention and the experts save, but not what a dense MLP does
     gates_before_product: bool = False  # an expert's gate scales its activation, so its result need not be saved
     caches_low_precision: bool = False  # it keeps quantised weights, and their transposes, for all micro-batches
     casts_module: bool = False  # it casts all weights to the job's precision, also frozen ones that were in fp32

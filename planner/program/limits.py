@@ -33,6 +33,10 @@ class Limits:
         """List what no layout can mend."""
         return {}
 
+    def overruled_switches(self) -> dict[str, str]:
+        """Name the switches that the trainer takes, but then turns off, each with the condition for that."""
+        return {}
+
     def usual_switches(self) -> dict[str, Any]:
         """Return what the trainer's users set for such a model, if it pays only in layouts that are made for it."""
         return {}

@@ -83,6 +83,7 @@ def job_settings(graph: Graph, job: Job) -> Settings:
         upcast_frozen=job.value("upcast_frozen") and not engine.casts_module,
         offload=job.value("offload"),
         overlaps_activation_offload=engine.overlaps_activation_offload,
+        offloads_by_module=engine.offloads_by_module,
         low_precision=job.precision if job.precision in LOW_PRECISION_BYTES else "",
         kept_in_bf16=heads_and_routers(graph),
         low_precision_weights=job.value("low_precision_weights"),

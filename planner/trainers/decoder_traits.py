@@ -10,11 +10,13 @@ from cluster_specs.inputs.checking import check
 from cluster_specs.inputs.errors import InputError
 from planner.graph.caching import cached_on_owner
 from planner.graph.ir import Graph
-from planner.models.decoder import Decoder
+from planner.models.decoder import Decoder, Experts
 from planner.models.decoder.kinds import rotary_frequencies
 from planner.models.huggingface.families import FAMILIES
 from planner.models.huggingface.reading import read_config
 from planner.models.huggingface.rope import Scaling, scaling_of
+
+_QUICK_GELU_SLOPE = 1.702
 
 
 class Trait(Enum):
@@ -43,6 +45,7 @@ class Trait(Enum):
     RETUNED_LLAMA3_ROPE = "Llama 3.1's rotary scaling over other bands"
     DEEPSEEK_ROPE = "DeepSeek's YaRN"
     RETUNED_DEEPSEEK_ROPE = "DeepSeek's YaRN over other bands"
+    YARN = "YaRN"
     OTHER_ROPE = "rotary scaling of this kind"
     PARTIAL_ROPE = "rotary positions on part of each head"
     OWN_HEAD_SIZE = "heads that do not add up to the hidden size"
@@ -70,6 +73,7 @@ class Trait(Enum):
     SHARED_GATE = "a gate on its shared expert"
     LATENT_EXPERTS = "experts that are narrower than the hidden size"
     GROUPS_BY_BEST = "groups of experts that are ranked by their best one"
+    CLAMPED_EXPERTS = "gpt-oss's experts, with biases and a clamp"
     OTHER_EXPERTS = "experts or a router of this kind"
 
 
@@ -117,6 +121,7 @@ def traits_of(graph: Graph) -> tuple[Trait, ...]:
     mixers, mlps = zip(*spec.kinds)
     one_part = "mamba" in mixers or "none" in mixers + mlps
     squared_relu = not spec.gated and spec.activation == "relu_squared"
+    is_clamped = bool(experts and _is_as_gpt_oss(spec, experts))
     present = {
         Trait.VISION: "image_tokens" in graph.origin,
         Trait.ONE_PART_LAYERS: one_part,
@@ -155,7 +160,7 @@ def traits_of(graph: Graph) -> tuple[Trait, ...]:
         Trait.UNFUSED_ATTENTION: not spec.flash_attention,
         Trait.QKV_BIAS: biases == (True, False, False) and not spec.latent,
         Trait.ALL_BIASES: all(biases),
-        Trait.SOME_BIASES: any(biases if spec.latent else biases[1:]) and not all(biases),
+        Trait.SOME_BIASES: any(biases if spec.latent else biases[1:]) and not (all(biases) or is_clamped),
         Trait.GELU: gelu,
         Trait.OTHER_MLP: not gelu and not squared_relu and not (spec.gated and spec.activation == "silu"),
         Trait.DROPOUT: spec.attention_dropout or spec.residual_dropout,
@@ -163,7 +168,9 @@ def traits_of(graph: Graph) -> tuple[Trait, ...]:
         Trait.EXPERTS: experts,
         Trait.SHARED_EXPERTS: experts and experts.shared_width,
         Trait.DENSE_LAYERS: experts and experts.dense_layers,
+        Trait.CLAMPED_EXPERTS: is_clamped,
         Trait.OTHER_EXPERTS: experts
+        and not is_clamped
         and (
             experts.clamp
             or experts.gate_first
@@ -177,6 +184,14 @@ def traits_of(graph: Graph) -> tuple[Trait, ...]:
     return tuple(trait for trait in Trait if present.get(trait) or trait == rope)
 
 
+def _is_as_gpt_oss(spec: Decoder, experts: Experts) -> bool:
+    """Every projection has a bias, and every MLP is routed, with the sigmoid's slope that approximates a GELU."""
+    all_routed = all(kind.mlp == "routed" for kind in spec.kinds) and not experts.shared_width
+    all_biased = spec.qkv_bias and spec.attention_out_bias and experts.bias
+    _, slope = experts.clamp or (None, None)
+    return all_routed and all_biased and slope == _QUICK_GELU_SLOPE
+
+
 def _rope_trait(spec: Decoder, s: Scaling | None) -> Trait | None:
     if not spec.rope:
         return None
@@ -188,4 +203,6 @@ def _rope_trait(spec: Decoder, s: Scaling | None) -> Trait | None:
     usual = (s.original_max_position_embeddings, s.truncate, s.attention_factor) == (4096, True, None)
     if s.kind == "yarn" and spec.latent and s.mscale == s.mscale_all_dim > 0 and usual:
         return Trait.DEEPSEEK_ROPE if (s.beta_fast, s.beta_slow) == (32, 1) else Trait.RETUNED_DEEPSEEK_ROPE
+    if s.kind == "yarn" and not (spec.latent or s.attention_factor or s.mscale or s.mscale_all_dim):
+        return Trait.YARN
     return None if s.kind == "default" else Trait.OTHER_ROPE

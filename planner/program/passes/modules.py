@@ -101,3 +101,13 @@ MODULES = {
     "moe": Module(_moe, whole=True),
     "shared-experts": Module(_shared_experts, whole=True),
 }
+
+
+def beyond_offloaded_modules(forward: Sequence[Task]) -> set[Task]:
+    """Find the tasks whose inputs stay on the device if a trainer offloads only those of attention and the experts.
+
+    They are a dense MLP, shared experts, the experts' last product, and any mixer other than attention.
+    """
+    routed = [task for task in forward if task.is_routed]
+    dense = _mlp(forward) | _shared_experts(forward) if attention_core(forward) else set(forward).difference(routed)
+    return dense.union([task for task in routed if task.is_product][-1:])

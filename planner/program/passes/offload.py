@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from planner.program.passes.modules import beyond_offloaded_modules
 from planner.program.passes.parameters import each_flow
 from planner.program.passes.recomputation import redo_when_needed
 from planner.program.passes.settings import Settings
@@ -40,6 +41,8 @@ def offload_activations(program: BlockProgram, settings: Settings) -> BlockProgr
     program = redo_when_needed(program, lambda task: task.is_view)  # or the same bytes would travel twice
     forward, live = program.tasks(Phase.FORWARD), program.liveness.live_after[Phase.FORWARD]
     known = dict.fromkeys((*program.inputs, *(value for task in forward for value in task.outputs)))
+    if settings.offloads_by_module:
+        live -= {value for task in beyond_offloaded_modules(forward) for value in task.inputs}
     saved = {
         value: replace(value, on_host=True)
         for value in known

@@ -43,6 +43,7 @@ class Settings(NamedTuple):
     upcast_frozen: bool = False
     offload: tuple[str, ...] = ()
     overlaps_activation_offload: bool = True
+    offloads_by_module: bool = False
     low_precision: str = ""  # the format of the products that are not `kept_in_bf16`
     kept_in_bf16: frozenset[Node] = frozenset()
     low_precision_weights: bool = False

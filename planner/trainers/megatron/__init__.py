@@ -26,6 +26,7 @@ ENGINE = Engine(
     variants={("tp_overlap", False): {"tensor_overlap": 0.0}},
     pipelined_zero_stages=(0, 1),  # the others are its own FSDP
     fp8_recipe="delayed",
+    offloads_by_module=True,
     gates_before_product=True,
     caches_low_precision=True,
     tensor_overlap=0.784,

@@ -160,7 +160,17 @@ def _positions(spec: Decoder, scaling: Scaling | None) -> Flags:
     if not spec.rope or not scaling:
         return {"position-embedding-type": "learned_absolute" if spec.names.positions else "none"}
     flags: Flags = {"position-embedding-type": "rope", "rotary-base": int(scaling.rope_theta)}
-    if scaling.kind == "yarn":
+    if scaling.kind == "yarn" and not spec.latent:
+        flags |= {
+            "position-embedding-type": "yarn",
+            "rotary-scaling-factor": scaling.factor,
+            "yarn-original-max-position-embeddings": scaling.original_max_position_embeddings,
+            "yarn-beta-fast": scaling.beta_fast,
+            "yarn-beta-slow": scaling.beta_slow,
+            "no-yarn-correction-range-round-to-int": not scaling.truncate,
+            "no-rope-fusion": True,
+        }
+    elif scaling.kind == "yarn":
         stretch = {"rotary-scaling-factor": scaling.factor, "mscale": scaling.mscale, "mscale-all-dim": scaling.mscale}
         return flags | {"rope-type": "yarn", **stretch}
     if spec.latent:
@@ -212,7 +222,7 @@ def _stages(plan: Decisions, spec: Decoder) -> Flags:
     if (group := group_size(plan.degree("pp"), plan.micro_batches)) > plan.degree("pp") and virtual > 1:
         flags["microbatch-group-size-per-virtual-pipeline-stage"] = group
     if spec.mamba:
-        return flags | hybrid_flags(spec, counts)
+        return flags | hybrid_flags(spec, counts, plan.job.value("mtp_layers"))
     if len(set(counts)) == 1:
         return flags | {"num-layers-per-virtual-pipeline-stage": virtual > 1 and counts[0]}
     chunks = [
@@ -255,11 +265,16 @@ def _job(release: _Release, plan: Decisions) -> Flags:
         flags["use-distributed-optimizer"] = not plan.chunks[0].zero  # which a lone replica needs for them too
     if job.value("low_precision_weights") and job.precision == "nvfp4":
         flags |= {"fp8-param-gather": False, "fp4-param-gather": True}
-    if "offload-modules" in flags and not (spec and spec.experts):
+    if "offload-modules" in flags and (not (spec and spec.experts) or "moe" in as_run.value("recompute_modules")):
         flags["offload-modules"] = tuple(x for x in flags["offload-modules"] if x not in ("expert_fc1", "moe_act"))
+    is_fsdp, has_graphs = plan.chunks[0].zero > 1, job.value("cuda_graphs") != "none"
     return flags | {
+        "megatron-fsdp-main-grads-dtype": release is _NEWEST
+        and is_fsdp
+        and as_run.value("gradient_dtype") == "fp32"
+        and "fp32",
         "reuse-grad-buf-for-mxfp8-param-ag": job.precision == "mxfp8" and job.value("low_precision_weights"),
-        "delay-wgrad-compute": job.value("ep_overlap"),
+        "delay-wgrad-compute": job.value("ep_overlap") and not (has_graphs and spec and spec.qkv_bias),
     }
 
 
@@ -274,7 +289,9 @@ def _graphs(release: _Release, plan: Decisions, spec: Decoder) -> Flags:
         ((key, parts),) = (
             pair for pair in release.flags.spell(cuda_graphs=scope).items() if isinstance(pair[1], tuple)
         )
-        return flags | {key: (parts if "routed" in kinds else ("attn",)) + (("mlp",) if "dense" in kinds else ())}
+        takes_mlp = not job.value("ep_overlap") and not (spec.mamba and spec.experts)
+        dense = ("mlp",) if "dense" in kinds and takes_mlp else ()
+        return flags | {key: (parts if "routed" in kinds else ("attn",)) + dense}
     capacity = plan.engine.expert_imbalance
     if has_fused_experts(job):
         return flags | {"use-transformer-engine-op-fuser": True, "moe-expert-rank-capacity-factor": capacity}
@@ -323,8 +340,6 @@ def _notes(release: _Release, plan: Decisions, spec: Decoder, scaling: Scaling |
         and plan.job.value("cuda_graphs") in ("layers", "full"),
         "The dispatcher needs the package DeepEP, from its hybrid-ep branch for hybridep.": plan.job.value("dispatcher")
         in ("deepep", "hybridep"),
-        "Megatron offloads only the inputs of the modules that are named, which is less than is priced.": "activations"
-        in plan.job.value("offload"),
         "AMD's devices need ROCm's fork of Megatron-LM and of Transformer Engine.": any(
             group.device.architecture == "cdna" for group in plan.cluster.node_groups
         ),

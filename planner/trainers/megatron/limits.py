@@ -71,6 +71,15 @@ class MegatronLimits(DecoderLimits):
             and (value("ep_overlap") or graphs in ("partial", "layers")),
             "ep_overlap in fp32, or with the dispatcher all-gather": value("ep_overlap")
             and (job.precision == "fp32" or value("dispatcher") == "all-gather"),
+            "ep_overlap with Mamba layers": value("ep_overlap") and spec and spec.mamba,
+            f"offload of activations with cuda_graphs {graphs}": "activations" in value("offload") and graphs == "full",
+            "low_precision_weights with the optimizer on the host, unless their scaling is delayed": "optimizer"
+            in value("offload")
+            and value("low_precision_weights")
+            and not delayed,
+            "mtp_layers with learned positions or YaRN": value("mtp_layers")
+            and {Trait.LEARNED_POSITIONS, Trait.YARN}.intersection(self.traits),
+            **{f"{key} {reason}": value(key) for key, reason in self.overruled_switches().items()},
             "ep_overlap with several mtp_layers": value("ep_overlap") and value("mtp_layers") > 1,
             # A graph needs shapes that do not depend on the routing.
             f"cuda_graphs {graphs} around experts, unless expert_imbalance caps their all-to-all, or hybridep feeds "
@@ -78,6 +87,9 @@ class MegatronLimits(DecoderLimits):
             and graphs in ("layers", "full")
             and not ((value("expert_imbalance") and value("dispatcher") == "all-to-all") or has_fused_experts(job)),
         }
+
+    def overruled_switches(self) -> dict[str, str]:
+        return {"tp_overlap": "with latent attention"} if self.spec and self.spec.latent else {}
 
     def usual_switches(self) -> dict[str, Any]:
         if not (self.spec and self.spec.experts):
@@ -104,6 +116,7 @@ class MegatronLimits(DecoderLimits):
             f"{kv} key/value heads on tp {tp}": kv % tp and tp % kv,
             "tp_overlap without sequence_parallel": self.job.value("tp_overlap") and tp > 1 and not sequence_parallel,
             "CUDA graphs of experts that hybridep feeds, without ep": has_fused_experts(self.job) and split.ep == 1,
+            "experts that have biases with etp above 1": spec.experts and spec.experts.bias and split.etp > 1,
             "experts with tp but without sequence_parallel": spec.experts and tp > 1 and not sequence_parallel,
             f"sequence_parallel unless seq_len divides by {tp * cp}": sequence_parallel and seq_len % (tp * cp),
         }
@@ -114,7 +127,8 @@ class MegatronLimits(DecoderLimits):
                 )
                 or self.job.precision == "fp32",
                 "a sliding window with context_style ring": Trait.WINDOW in self.traits and style == "ring",
-                f"latent attention with context_style {style}": spec.latent and style != "ring",
+                f"latent attention with context_style {style}": spec.latent
+                and style != ("all-gather" if spec.latent.indexer else "ring"),
                 "context_style all-to-all unless the key/value heads divide by tp x cp": style == "all-to-all"
                 and kv % (tp * cp),
             }
@@ -135,6 +149,11 @@ class MegatronLimits(DecoderLimits):
     def recompute(self, modes: set[str]) -> Obstacles:
         graphs = self.job.value("cuda_graphs")
         return {
+            "offload of activations with full recompute, whose checkpoints it does not offload": "full" in modes
+            and "activations" in self.job.value("offload"),
+            "CUDA graphs around the recompute of dropout": "selective" in modes
+            and graphs != "none"
+            and Trait.DROPOUT in self.traits,
             "ep_overlap with full recompute": "full" in modes and self.job.value("ep_overlap"),
             f"cuda_graphs {graphs} with full recompute": "full" in modes and graphs in ("partial", "layers"),
         }

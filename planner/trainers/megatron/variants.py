@@ -11,6 +11,7 @@ from planner.trainers.flag_table import Flags
 VARIANTS = frozenset(
     {Trait.ONE_PART_LAYERS, Trait.DELTA_RULE, Trait.SPARSE_ATTENTION, Trait.UNROTATED_LAYERS, Trait.ATTENTION_GATE}
     | {Trait.OFFSET_NORM, Trait.SQUARED_RELU, Trait.SHARED_GATE, Trait.LATENT_EXPERTS}
+    | {Trait.YARN, Trait.SINKS, Trait.CLAMPED_EXPERTS}
 )
 HYBRID_LETTERS = {
     LayerKind("mamba", "none"): "M",
@@ -26,14 +27,27 @@ def pattern(by_layer: Sequence[bool]) -> str:
 
 def variant_flags(spec: Decoder) -> Flags:
     unrotated, experts = [kind.mixer == "unrotated attention" for kind in spec.kinds], spec.experts
-    return _attention_variant(spec) | {
-        "apply-layernorm-1p": bool(spec.norm_offset),
-        "squared-relu": spec.activation == "relu_squared",
-        "attention-output-gate": spec.attention_gate,
-        "no-rope-freq": any(unrotated) and pattern(unrotated),
-        "moe-shared-expert-gate": bool(experts and experts.shared_width and spec.names.shared_gate),
-        "moe-latent-size": experts.latent_width if experts else None,
-    }
+    return (
+        _attention_variant(spec)
+        | _clamped_experts(spec)
+        | {
+            "softmax-type": bool(spec.names.sinks) and "learnable",
+            "apply-layernorm-1p": bool(spec.norm_offset),
+            "squared-relu": spec.activation == "relu_squared",
+            "attention-output-gate": spec.attention_gate,
+            "no-rope-freq": any(unrotated) and pattern(unrotated),
+            "moe-shared-expert-gate": bool(experts and experts.shared_width and spec.names.shared_gate),
+            "moe-latent-size": experts.latent_width if experts else None,
+        }
+    )
+
+
+def _clamped_experts(spec: Decoder) -> Flags:
+    if not (spec.experts and spec.experts.clamp):
+        return {}
+    limit, _ = spec.experts.clamp
+    activation = {"swiglu": False, "quick-geglu": True, "glu-linear-offset": 1.0, "activation-func-clamp-value": limit}
+    return activation | {"disable-bias-linear": False, "add-qkv-bias": False, "no-bias-dropout-fusion": True}
 
 
 def _attention_variant(spec: Decoder) -> Flags:
@@ -60,12 +74,16 @@ def _attention_variant(spec: Decoder) -> Flags:
     }
 
 
-def hybrid_flags(spec: Decoder, counts: Sequence[int]) -> Flags:
-    """These are for pretrain_hybrid.py. Its pattern also says, by bars, how many layers each chunk has."""
+def hybrid_flags(spec: Decoder, counts: Sequence[int], mtp_layers: int) -> Flags:
+    """These are for pretrain_hybrid.py. Its pattern also says, by bars, how many layers each chunk has.
+
+    After a slash, it gives each prediction layer, which is like the model's last.
+    """
     assert spec.mamba
     letters = "".join(HYBRID_LETTERS[kind] for kind in spec.kinds)
+    chunks = "|".join(letters[a:b] for a, b in pairwise(accumulate(counts, initial=0)))
     return {
-        "hybrid-layer-pattern": "|".join(letters[a:b] for a, b in pairwise(accumulate(counts, initial=0))),
+        "hybrid-layer-pattern": chunks + f"/{letters[-1]}" * mtp_layers,
         "spec": ("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"),
         "mamba-num-heads": spec.mamba.heads,
         "mamba-head-dim": spec.mamba.head_size,

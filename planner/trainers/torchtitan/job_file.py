@@ -42,15 +42,20 @@ flavors[{flavor!r}] = replace(
 def obstacles(plan: Decisions) -> Obstacles:
     limits = TorchtitanLimits(plan.graph, plan.job.with_values(compile=False))
     return limits.beyond_older(plan.mesh, plan.chunks[0].zero) | {
-        f"{plan.schedule} with torch.compile": forced(plan).get("compile") is False and limits.compiles()
+        f"{plan.schedule} with torch.compile, which fp8 and tp_overlap need": forced(plan).get("compile") is False
+        and (limits.compiles() or _overlaps_tp(plan))
     }
 
 
 def forced(plan: Decisions) -> dict[str, bool]:
-    """It compiles whole layers, whose backward pass could not then be split. Its fp8 needs the compiler."""
+    """It compiles whole layers, whose backward pass could not then be split. Its fp8 and async tp need the compiler."""
     if plan.degree("pp") > 1 and SCHEDULES[plan.schedule].splits_backward:
         return {"compile": False}
-    return {"compile": True} if plan.job.precision == "fp8" else {}
+    return {"compile": True} if plan.job.precision == "fp8" or _overlaps_tp(plan) else {}
+
+
+def _overlaps_tp(plan: Decisions) -> bool:
+    return bool(plan.job.value("tp_overlap")) and plan.degree("tp") > 1
 
 
 def nearest(plan: Decisions) -> Decisions:

@@ -89,12 +89,13 @@ class TorchtitanLimits(DecoderLimits):
 
     def beyond_newest(self, mesh: Mesh) -> Obstacles:
         """List what only 0.2.2 can run. The attention of 0.4 gives each cp rank whole blocks of queries."""
-        cp, etp = (mesh.size(mesh.axes(role)) for role in ("cp", "etp"))
+        cp, tp, ep, etp = (mesh.size(mesh.axes(role)) for role in ("cp", "tp", "ep", "etp"))
         multiple = cp * self.QUERY_BLOCK
         return {
             "in fp8": self.job.precision == "fp8",
             "ep_overlap": self.job.value("ep_overlap"),
             "experts that are cut by etp": Trait.EXPERTS in self.traits and etp > 1,
+            "experts with ep below tp": Trait.EXPERTS in self.traits and ep < tp,
             f"cp {cp} unless seq_len divides by {multiple}": cp > 1 and (self.job.seq_len or 1) % multiple,
         }
 

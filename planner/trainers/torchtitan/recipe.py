@@ -1,6 +1,7 @@
 """A plan as a recipe of torchtitan 0.4: one Python file, which torchrun runs and another recipe can import."""
 
 import sys
+from math import ceil
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -53,7 +54,9 @@ def planned():
 {body}
     # These are yours to set. They do not change the plan.
     config.hf_assets_path = "./tokenizer"
-    config.dataloader = GrainDataLoader.Config(dataset=ConcatThenSplitPackingConfig(dataset=DATASETS["c4"]))
+    config.dataloader = GrainDataLoader.Config(
+        dataset=ConcatThenSplitPackingConfig(dataset=DATASETS["c4"]), max_num_documents={documents}
+    )
     config.training.steps = 1000
     config.optim.optimizer.optimizers[0].lr = 3e-4
     return config
@@ -101,7 +104,7 @@ def trial():
     """Twenty steps on random tokens, which show the plan's speed and memory."""
     config = planned()
     config.tokenizer = NoTokenizer.Config()
-    config.dataloader = RandomTokens.Config()
+    config.dataloader = RandomTokens.Config(max_num_documents=config.dataloader.max_num_documents)
     config.training.steps = 20
     config.optim.lr_scheduler.warmup_steps = 20
     config.metrics.log_freq = 1
@@ -145,7 +148,8 @@ def set_up(plan: Decisions, path: Path) -> Setup:
         plan.degree("ep") > 1,
         sections.pop("model", {}),
     )
-    planned = _PLANNED.format(vocab=spec.vocab, body=indent(f"config = {_config(plan, spec, sections)}", "    "))
+    body = indent(f"config = {_config(plan, spec, sections)}", "    ")
+    planned = _PLANNED.format(vocab=spec.vocab, body=body, documents=_most_documents(plan, seq_len))
     trial = _TRIAL.format(vocab=spec.vocab, micro_batch=plan.micro_batch, seq_len=seq_len)
     source = "\n\n".join([model, planned, trial])
     launch, notes = f"{torchrun(plan)} {shell_path(path)}", _notes(plan, spec, backend)
@@ -160,6 +164,11 @@ def _batch(plan: Decisions, seq_len: int) -> Flags:
         "training.num_tokens_per_microbatch_per_dp_rank": plan.micro_batch * seq_len,
         "training.num_tokens_per_train_step": plan.job.global_batch * seq_len,
     }
+
+
+def _most_documents(plan: Decisions, seq_len: int) -> int | None:
+    """CUDA graphs need a limit on the documents in a micro-batch. Its own recipes allow one for each 512 tokens."""
+    return None if plan.job.value("cuda_graphs") == "none" else plan.micro_batch * max(16, ceil(seq_len / 512))
 
 
 def _layout(plan: Decisions) -> Flags:
@@ -196,6 +205,9 @@ def _config(plan: Decisions, spec: Decoder, sections: dict[str, Any]) -> Code:
     settings = dict(sections["optimizer"])
     optimizer = call(f"{settings.pop('name')}.Config", pattern=".*", **settings)
     model = _converted_model(plan, spec, sections)  # which takes its own settings out of them
+    documents = _most_documents(plan, plan.job.seq_len or 1)
+    if documents:  # the config checks this as it is made
+        sections["dataloader"] = call("RandomTokens.Config", max_num_documents=documents)
     return call(
         "Trainer.Config",
         model=model,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cluster_specs import InputError
+from cluster_specs import InputError, InputWarning
 from planner import SGD, Plan, Trainer, estimate, load_model, validate
 from planner.executor.optimizers import Muon
 from planner.program.passes.modules import MODULES
@@ -123,6 +123,31 @@ def test_the_time_that_a_device_waits_for_its_host_is_not_called_compute():
     assert small.time_by_cause_s["compute"] == pytest.approx(graphed.time_by_cause_s["compute"], rel=0.02)
 
 
+def test_megatron_offloads_attention_but_not_a_dense_mlp():
+    job = {"engine": "megatron", "global_batch": 8, "seq_len": 8192, "zero": 1}
+    kept, offloaded = (
+        estimate("llama-3-8b", "8xH100", offload=what, **job).estimate for what in ("none", "activations")
+    )
+    # In 16 bits, a layer's MLP saves its input, the results of its first two products, and the activation.
+    mlps_gib = 32 * 8192 * (4096 + 3 * 14336) * 2 / 2**30
+    assert mlps_gib < offloaded.memory_by_kind_gib["activations"] < kept.memory_by_kind_gib["activations"]
+    assert offloaded.host_memory_gib / 8 == pytest.approx(kept.allocated_gib - offloaded.allocated_gib, rel=0.05)
+
+
+def test_tp_overlap_is_not_credited_to_latent_attention():
+    with pytest.warns(InputWarning, match="megatron turns this off with latent attention"):
+        asked = tiny(DEEPSEEK, tp_overlap=True, **SP)
+    assert asked.job == tiny(DEEPSEEK, **SP).job
+
+
+@pytest.mark.parametrize(
+    ("model", "style"), [("llama-3-8b", "ring"), ("gpt-oss-20b", "all-to-all"), ("deepseek-v3.2", "all-gather")]
+)
+def test_the_default_context_style_is_the_first_that_the_trainer_can_run(model, style):
+    found = estimate(model, "8xH100", engine="megatron", cp=2, global_batch=8, seq_len=4096)
+    assert found.chunks[0].sharding.context_style == style
+
+
 def test_a_lone_micro_batch_has_no_partner_to_hide_its_tokens_behind():
     alone, overlapped = (qwen(global_batch=64, ep_overlap=on).step_time_s for on in (False, True))
     assert overlapped == pytest.approx(alone, rel=0.01)
@@ -160,6 +185,8 @@ def test_low_precision_weights_replace_the_16_bit_ones():
         (DEEPSEEK, {"expert_imbalance": 0.5}, "from 1 to"),
         (DEEPSEEK, {"ep_overlap": True}, "ep_overlap without expert parallelism"),
         (DEEPSEEK, {"ep_overlap": True, "ep": 2, "pp": 2}, "not interleaved"),
+        (LLAMA, {"offload": "activations", "recompute": "full"}, "checkpoints it does not offload"),
+        (LLAMA, {"offload": "activations", "cuda_graphs": "full"}, "offload of activations with cuda_graphs"),
         (DEEPSEEK, {"cuda_graphs": "full"}, "around experts"),
     ],
 )

@@ -5,13 +5,15 @@ import os
 import sys
 from contextlib import contextmanager, nullcontext
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 
 from planner.program.parallelism import recomputed_layers
+from planner.trainers import exporter_named
 from planner.trainers.decoder_traits import decoder_of
 from tests.planner.trainers.installed import exported_words, installed_release, peers_of_rank_0, pipelines, world_of
-from tests.planner.trainers.trainer_plans import CONFIGS, LATER_CONFIGS, accepted_plans, model, tiny
+from tests.planner.trainers.trainer_plans import CONFIGS, LATER_CONFIGS, accepted_plans, model, tiny, with_switches
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -38,15 +40,28 @@ def megatron_world(args):
             parallel_state.destroy_model_parallel()
 
 
+def fused_adam(master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad):
+    """Megatron looks for these parameters in Transformer Engine's Adam."""
+
+
+def check_whole_config(args):
+    """The optimizer and data parallelism check their settings only when the training starts."""
+    from megatron.training import argument_utils
+
+    build = argument_utils.hybrid_config_from_args if args.hybrid_layer_pattern else argument_utils.gpt_config_from_args
+    config = argument_utils.pretrain_cfg_container_from_args(args, build(args))
+    config.validate()
+    config.finalize()
+
+
 @pytest.fixture
 def megatron(monkeypatch, tmp_path):
     """Megatron's arguments and config for a plan, with stand-ins for the GPU and Transformer Engine."""
     release = installed_release("megatron", "megatron.core.package_info")
     arguments = pytest.importorskip("megatron.training.arguments")
-    monkeypatch.setattr(arguments, "get_device_arch_version", lambda: 9)
-    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
     monkeypatch.setattr("megatron.core.transformer.transformer_config.is_te_min_version", lambda *_: True)
     monkeypatch.setattr("megatron.core.models.common.embeddings.rope_utils.fused_apply_rotary_pos_emb", print)
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch.optimizers", SimpleNamespace(FusedAdam=fused_adam))
     moe = importlib.import_module("megatron.core.transformer.moe.moe_utils")
     for kernel in (
         "permute",
@@ -59,12 +74,17 @@ def megatron(monkeypatch, tmp_path):
 
     def read(plan):
         words, environment = exported_words(plan, "megatron", tmp_path / "train.sh", release)
+        generation = 10 if plan.cluster.device_at(0).architecture == "blackwell" else 9
+        monkeypatch.setattr(arguments, "get_device_arch_version", lambda: generation)
+        monkeypatch.setattr("torch.cuda.get_device_capability", lambda *_: (generation, 0))
         monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *words])
         monkeypatch.setenv("WORLD_SIZE", str(plan.cluster.devices))
         monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", environment.get("CUDA_DEVICE_MAX_CONNECTIONS", "8"))
         for name in environment.keys() & {"NVTE_CPU_OFFLOAD_V1", "NCCL_GRAPH_REGISTER"}:
             monkeypatch.setenv(name, environment[name])
         args = arguments.validate_args(arguments.parse_args())
+        if release != "0.16.1":
+            check_whole_config(args)
         return args, arguments.core_transformer_config_from_args(args)
 
     return read
@@ -166,6 +186,7 @@ def test_megatron_reads_rarer_settings(megatron):
     assert not config_of(model("gpt2", activation_function="gelu")).bias_activation_fusion
     config = config_of(model("qwen2"))
     assert (config.window_size, config.window_attn_skip_freq) == ((15, 0), [0, 0, 0, 1, 1, 1, 1, 1])
+    assert megatron(tiny(engine="megatron", tp=2, sequence_parallel=True, tp_overlap=True))[1].tp_comm_overlap
     partial = model("llama", model_type="phi3", partial_rotary_factor=0.5, pad_token_id=0)
     assert megatron(tiny(partial, engine="megatron"))[0].rotary_percent == 0.5
 
@@ -173,8 +194,8 @@ def test_megatron_reads_rarer_settings(megatron):
 PIPELINED = {"tp": 2, "sequence_parallel": True, "pp": 2, "virtual_stages": 2, "zero": 1, "ep": 2, "etp": 1}
 SWITCHED = [
     (
-        PIPELINED | {"ep_overlap": True, "tp_overlap": True, "mtp_layers": 1, "layer_split": [0, 4, 4, 0]},
-        {"overlap_moe_expert_parallel_comm": True, "tp_comm_overlap": True, "mtp_num_layers": 1},
+        PIPELINED | {"ep_overlap": True, "mtp_layers": 1, "layer_split": [0, 4, 4, 0]},
+        {"overlap_moe_expert_parallel_comm": True, "mtp_num_layers": 1},
     ),
     (
         PIPELINED | {"global_batch": 20, "recompute_modules": "norm,activation,mla-up", "dispatcher": "deepep"},
@@ -203,6 +224,20 @@ def test_megatron_reads_the_switches(keys, expected, megatron, monkeypatch):
     assert {name: getattr(args, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "deepseek", "glm", "gpt-oss", "nemotron-h", "qwen3-next"])
+def test_megatron_accepts_every_combination_of_switches_that_is_exported(kind, megatron, monkeypatch):
+    monkeypatch.setattr("megatron.training.arguments.is_te_min_version", lambda *_: True)
+    release, rejected = installed_release("megatron", "megatron.core.package_info"), {}
+    (exporter,) = (each for each in exporter_named("megatron").releases if each.version == release)
+    for plan in accepted_plans("megatron", kind, 60, with_switches("megatron"), cluster="2x8xB200"):
+        try:
+            if not exporter.why_unsupported(plan):
+                megatron(plan)
+        except (AssertionError, ValueError, RuntimeError) as error:
+            rejected[str(error)] = f"{plan.layout}; {plan.job.labels()}"
+    assert not rejected, "\n".join(f"{error}\n    {plan}" for error, plan in rejected.items())
+
+
 @pytest.mark.parametrize("kind", LATER_CONFIGS)
 def test_megatron_reads_the_layers_of_later_families(kind, megatron):
     if installed_release("megatron", "megatron.core.package_info") == "0.16.1":
@@ -220,6 +255,14 @@ def test_megatron_reads_the_layers_of_later_families(kind, megatron):
             assert config.linear_attention_freq == [1, 1, 1, 0] * 2 and config.attention_output_gate
         assert config.no_rope_freq == ([0, 0, 0, 1] * 2 if kind == "smollm3" else None)
         assert config.moe_shared_expert_gate == (kind in ("qwen2-moe", "qwen3-next"))
+        if kind == "gpt-oss":
+            assert (config.softmax_type, config.activation_func.__name__) == ("learnable", "quick_gelu")
+            assert (config.activation_func_clamp_value, config.glu_linear_offset, config.add_bias_linear) == (
+                7,
+                1,
+                True,
+            )
+            assert (config.yarn_rotary_scaling_factor, config.yarn_correction_range_round_to_int) == (32, False)
         assert config.dsa_indexer_topk == (8 if kind == "deepseek-v3.2" else None)
 
 

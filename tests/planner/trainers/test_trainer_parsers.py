@@ -1,17 +1,20 @@
 """Exports, as torchtitan and DeepSpeed read them. docs/exporting.md says how to make the trainers importable."""
 
 import importlib
+import runpy
 import sys
 
 import pytest
 
 from costmodel.pipeline import BACKWARD, FORWARD, WEIGHT
+from planner.plans.exporting import export_plan
 from planner.program.parallelism import recomputed_layers
 from planner.program.schedules import SCHEDULES
+from planner.trainers import exporter_named
 from planner.trainers.decoder_traits import decoder_of
 from planner.trainers.torchtitan import job_file
 from tests.planner.trainers.installed import exported_words, installed_release, peers_of_rank_0, pipelines, world_of
-from tests.planner.trainers.trainer_plans import accepted_plans, tiny
+from tests.planner.trainers.trainer_plans import accepted_plans, tiny, with_switches
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -94,6 +97,26 @@ def test_torchtitan_has_the_planned_rotary_frequencies(kind, torchtitan):
     _, spec, model_args = torchtitan(plan)
     angles = spec.model_cls(model_args).freqs_cis[1].angle()
     assert angles.tolist() == pytest.approx(decoder_of(plan.graph).rope.frequencies, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3-moe", "deepseek"])
+def test_torchtitan_accepts_every_combination_of_switches_in_a_recipe(kind, monkeypatch, tmp_path):
+    if installed_release("torchtitan", "torchtitan") != "0.4.0":
+        pytest.skip("only 0.4.0 reads recipes")
+    monkeypatch.setattr("torchtitan.distributed.cuda_graph.cuda_graphs_supported", lambda: True)
+    rejected = {}
+    # Its converters to low precision need a GPU and torchao.
+    choices = with_switches("torchtitan") | {"precision": ["bf16", "fp32"]}
+    for plan in accepted_plans("torchtitan", kind, 60, choices):
+        if not exporter_named("torchtitan").why_unsupported(plan):
+            export_plan(plan, "torchtitan", tmp_path / "recipe.py")
+            recipe = runpy.run_path(str(tmp_path / "recipe.py"))
+            try:
+                for name in ("planned", "trial"):
+                    recipe[name]().__post_init__()
+            except (AssertionError, ValueError, NotImplementedError) as error:
+                rejected[str(error)] = f"{plan.layout}; {plan.job.labels()}"
+    assert not rejected, "\n".join(f"{error}\n    {plan}" for error, plan in rejected.items())
 
 
 def test_torchtitan_reads_fp8(torchtitan):

@@ -291,3 +291,10 @@ def test_a_recipe_converts_its_model_and_imports_what_that_takes(kind, keys, wor
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     assert all(word in source for word in words)
     assert {name for name in used if name.endswith(("Converter", "Transform", "Dispatcher"))} <= imported
+
+
+def test_torchtitans_older_release_compiles_for_async_tp(tmp_path):
+    plan = tiny(engine="torchtitan", tp=2, zero=3, tp_overlap=True, compile=False)
+    export_plan(plan, "torchtitan", tmp_path / "job.toml")
+    job = tomllib.loads((tmp_path / "job.toml").read_text())
+    assert job["parallelism"]["enable_async_tensor_parallel"] and job["compile"]["enable"]

@@ -12,6 +12,8 @@ from itertools import pairwise
 import planner
 from cluster_specs.inputs.errors import InputError
 from planner.models.huggingface.loading import from_config
+from planner.program.switches import Scope, switches_in
+from planner.trainers import engine_named
 
 _LLAMA = {
     "model_type": "llama",
@@ -68,6 +70,7 @@ LATER_CONFIGS = {
     | _EXPERTS
     | _MAMBA
     | {"model_type": "nemotron_h", "hybrid_override_pattern": "MEM*M-ME", "moe_shared_expert_intermediate_size": 192},
+    "gpt-oss": _LLAMA | {"model_type": "gpt_oss", "num_local_experts": 8, "head_dim": 16, "sliding_window": 16},
     "smollm3": _LLAMA | {"model_type": "smollm3"},
     "deepseek-v2": CONFIGS["deepseek"] | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy"},
     "deepseek-v3.2": CONFIGS["deepseek"] | {"model_type": "deepseek_v32", "index_head_dim": 16, "index_topk": 8},
@@ -109,15 +112,25 @@ def cut_at(plan, *bounds):
     return replace(plan, chunks=tuple(chunks))
 
 
-def accepted_plans(engine, kind, count):
+def with_switches(engine):
+    """The choices of a layout, and those of each of the engine's switches."""
+    trainer = engine_named(engine)
+    listed = [row for row in switches_in(Scope.TRAINER) if trainer.has(row.key) and isinstance(row.values, tuple)]
+    choices = {
+        row.key: [None, *(v for v in trainer.values(row.key) if not row.members or len(v) < 3)] for row in listed
+    }
+    return _CHOICES | choices | {key: [None, 1] for key in ("mtp_layers", "expert_imbalance") if trainer.has(key)}
+
+
+def accepted_plans(engine, kind, count, choices=_CHOICES, **held):
     """A seeded walk over the layouts that `estimate` accepts for the engine, a few flags at a time."""
     rng, plans = random.Random(f"{engine} {kind}"), {}
     layout = {"engine": engine, "zero": 3 if engine == "torchtitan" else 1, "sequence_parallel": engine != "deepspeed"}
     for _ in range(40 * count):
-        trial = layout | {flag: rng.choice(_CHOICES[flag]) for flag in rng.sample(sorted(_CHOICES), 3)}
+        trial = layout | {flag: rng.choice(choices[flag]) for flag in rng.sample(sorted(choices), 3)}
         with suppress(InputError):
-            plan, layout = tiny(kind, **trial), trial
-            plans[plan.layout] = plan
+            plan, layout = tiny(kind, **trial, **held), trial
+            plans[plan.layout, plan.job] = plan
         if len(plans) == count:
             return list(plans.values())
     raise AssertionError(f"{engine} accepts only {len(plans)} layouts of {kind}")
