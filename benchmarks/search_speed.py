@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -71,15 +72,19 @@ def timed(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> tup
 
 
 def jobs(options: argparse.Namespace) -> None:
-    """Time the whole command, with validation."""
-    checkouts = [HERE, options.baseline] if options.baseline else [HERE]
-    for checkout in checkouts:
-        command(JOBS[0], 1, checkout=checkout)  # which writes its bytecode
+    """Time the whole command, with validation: with its defaults, and for the engine with the most switches."""
+    commands = {"default": partial(command, repeats=1), "megatron": lambda job: command(job, 1, "--engine", "megatron")}
+    if options.baseline:
+        commands["baseline"] = partial(command, repeats=1, checkout=options.baseline)
+    for run in commands.values():
+        run(JOBS[0])  # which writes its bytecode
     for job in JOBS:
-        runs = np.array([[command(job, 1, checkout=one) for one in checkouts] for _ in range(options.repeats)])
-        (time_s, megabytes), *baselines = np.median(runs, axis=0)
-        beside = "".join(f"; baseline {before_s:5.1f} s, ratio {time_s / before_s:.2f}" for before_s, _ in baselines)
-        print(f"{job.model:15} {time_s:5.1f} s {megabytes:4.0f} MB{beside}", flush=True)
+        runs = np.array([[run(job) for run in commands.values()] for _ in range(options.repeats)])
+        medians = dict(zip(commands, np.median(runs, axis=0)))
+        baseline_s, _ = medians.get("baseline", (None, None))
+        for name, (time_s, megabytes) in medians.items():
+            ratio = f", ratio {time_s / baseline_s:.2f}" if baseline_s else ""
+            print(f"{job.model:15} {name:9}{time_s:5.1f} s {megabytes:4.0f} MB{ratio}", flush=True)
 
 
 def choices(options: argparse.Namespace) -> None:
