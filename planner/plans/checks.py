@@ -174,6 +174,10 @@ def why_storage_unsupported(graph: Graph, job: Job, mesh: Mesh, zero: int) -> st
     return _first(job, obstacles | _limits(graph, job).storage(mesh, zero))
 
 
+def why_recompute_unsupported(graph: Graph, job: Job, mode: str) -> str | None:
+    return _first(job, _limits(graph, job).recompute({mode}))
+
+
 def _idle_switches(graph: Graph, job: Job) -> Obstacles:
     """List the switches that are set, but that the model or the precision gives nothing to do."""
     is_dense = not expert_factors(graph)

@@ -256,7 +256,8 @@ class Search:
             if len(times_s) >= self.top and bound_s >= times_s[self.top - 1]:
                 return
             may_be_best = bound_s < min(times_s, default=inf)
-            if may_be_best or (bound_s < by_mesh.get(mesh, inf) and tries[mesh] < _TRIES_A_RUNNER_UP):
+            has_tries = tries[mesh] < _TRIES_A_RUNNER_UP and tries.total() < _TRIES_A_RUNNER_UP * self.top
+            if may_be_best or (bound_s < by_mesh.get(mesh, inf) and has_tries):
                 tries[mesh] += 1
                 self._simulate(position)
                 by_mesh = self.findings.standard_times_s()

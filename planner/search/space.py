@@ -14,7 +14,12 @@ from cluster_specs.inputs.errors import InputError
 from planner.graph.caching import cached_on_owner
 from planner.graph.ir import BATCH, Array, Graph
 from planner.ops.analysis import can_cut_context, has_sequence
-from planner.plans.checks import why_pipeline_unsupported, why_split_unsupported, why_unsupported
+from planner.plans.checks import (
+    why_pipeline_unsupported,
+    why_recompute_unsupported,
+    why_split_unsupported,
+    why_unsupported,
+)
 from planner.plans.plan import Plan
 from planner.plans.standard import context_styles, standard_plan, why_batch_unsupported
 from planner.pricing.stage_cost import StageHardware, stage_hardware
@@ -30,7 +35,7 @@ from planner.search.table.structures import is_regroupable
 from planner.sharding.standard import expert_factors, fewest_heads
 
 _T = TypeVar("_T")
-_FEW_VIRTUAL_STAGES, _MOST_VIRTUAL_STAGES = 6, 64
+_MOST_VIRTUAL_STAGES = 64
 _MANY_BLOCKS, _MOST_VIRTUAL_STAGES_OF_MANY_BLOCKS = 64, 4  # where layers differ, no two chunks share their price
 
 
@@ -47,10 +52,9 @@ def divisors(n: int) -> list[int]:
     return sorted({*small, *(n // d for d in small)})
 
 
-def _virtual_counts(layers: float, limit: int) -> list[int]:
-    """List the ways to cut a stage of so many layers. Many chunks are of use only if they shorten the longest one."""
-    counts = range(1, min(int(layers), limit) + 1)
-    return [n for n in counts if n <= _FEW_VIRTUAL_STAGES or ceil(layers / n) < ceil(layers / (n - 1))]
+def _shortens_chunks(parts: int, pp: int, virtual: int) -> bool:
+    """Tell whether the longest chunk has fewer of the model's parts than with one virtual stage less."""
+    return virtual == 1 or ceil(parts / (pp * virtual)) < ceil(parts / (pp * (virtual - 1)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +83,8 @@ class Space:
     def recompute_modes(self) -> list[str]:
         """The kinds of recompute, from the fastest to the leanest."""
         modes = [mode for mode in self.engine.recompute_modes if mode != "none" or not self.given.recompute_layers]
-        return self._open("recompute", modes)
+        possible = [mode for mode in modes if not why_recompute_unsupported(self.graph, self.job, mode)]
+        return self._open("recompute", possible or modes)
 
     @cached_property
     def storages(self) -> list[Storage]:
@@ -140,7 +145,12 @@ class Space:
             return [virtual for virtual in self._open("virtual_stages", [chunks // pp]) if pp * virtual == chunks]
         most = most_chunks(self.graph) if self.engine.uneven_stages or self.given.virtual_stages else self.layers
         limit = _MOST_VIRTUAL_STAGES_OF_MANY_BLOCKS if len(self.graph.blocks) > _MANY_BLOCKS else _MOST_VIRTUAL_STAGES
-        counts = sorted({*_virtual_counts(self.layers / pp, limit), *_virtual_counts(most // pp, limit)[-1:]})
+        # The longest chunk sets the pace, whether the embedding and the head count for a layer each or for nothing.
+        counts = [
+            virtual
+            for virtual in range(1, min(most // pp, limit) + 1)
+            if virtual == 2 or any(_shortens_chunks(parts, pp, virtual) for parts in (self.layers, most))
+        ]
         return [virtual for virtual in self._open("virtual_stages", counts) if pp * virtual <= most]
 
     @cached_on_owner
