@@ -1,5 +1,6 @@
 """How to launch a plan: with the user's own module, by an export to a trainer, or on the interpreter."""
 
+from math import ceil
 from typing import NamedTuple
 
 from planner.plans.exporting import ExportOption, export_options, trainers_for_job, usable_export
@@ -89,6 +90,15 @@ def _interpreter_lines(plan: Plan, path: str) -> tuple[str, ...]:
     )
 
 
+def _native_runner_up(plan: Plan) -> str:
+    """Name the tolerance at which the search would return a plan that needs no interpreter."""
+    if not (other := next(filter(python_lines, plan.runners_up), None)):
+        return ""
+    fastest_s = min(each.estimate.step_time_s for each in (plan, *plan.runners_up))
+    percent = ceil(100 * (other.estimate.step_time_s / fastest_s - 1))
+    return f" With --tolerance {percent}% you get one that PyTorch runs by itself, such as {other.layout}."
+
+
 def _by_own_runtime(plan: Plan, path: str, lead: str) -> Launch:
     options = export_options(plan, path)
     obstacles = "; ".join(each.obstacle or f"it would be slower or less safe on {each.target}" for each in options)
@@ -108,7 +118,7 @@ def _by_own_runtime(plan: Plan, path: str, lead: str) -> Launch:
     priced = "" if plan.job.engine == DEFAULT_ENGINE else f" The figures above are for {plan.job.engine}, not for that."
     return Launch(
         None,
-        f"No export takes this plan ({obstacles}), so it needs this project's interpreter.{priced}{advice} "
-        f"{lead} these lines under torchrun:",
+        f"No export takes this plan ({obstacles}), so it needs this project's interpreter.{priced}"
+        f"{_native_runner_up(plan) or advice} {lead} these lines under torchrun:",
         _interpreter_lines(plan, path),
     )

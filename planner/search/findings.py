@@ -1,6 +1,7 @@
 """The plans that a search has found so far, and which of them is its answer."""
 
 from collections import Counter
+from itertools import islice
 from math import inf
 
 import numpy as np
@@ -10,7 +11,7 @@ from planner.plans.checks import why_unsupported
 from planner.plans.plan import Plan
 from planner.program.job import Job
 from planner.search.op_layouts.pins import obeys_pins
-from planner.search.simplicity import Complexity, complexity
+from planner.search.simplicity import Complexity, complexity, has_trainer
 from planner.search.space import Space
 
 MESH = ("dp", "pp", "tp", "cp", "ep")
@@ -92,7 +93,10 @@ class Findings:
         return {mesh_of(plan): time_s(plan) for plan in reversed(self.plans) if plan.is_standard}
 
     def runners_up(self, count: int) -> tuple[Plan, ...]:
-        """List the best plans of other meshes. The fastest plan and the best standard one are there in any case."""
+        """List the best plans of other meshes.
+
+        In any case it has the fastest plan, the best standard one, and the best that a trainer can run.
+        """
         answer = self.answer()
         by_mesh = {mesh_of(answer): answer}
         for plan in self.plans:
@@ -100,7 +104,8 @@ class Findings:
         wanted = [plan for plan in by_mesh.values() if plan is not answer][:count]
         standard = [plan for plan in self.plans if plan.is_standard][:1] if not answer.is_standard else []
         faster = self.plans[:1] if self.fastest_s * (1 + _ROUNDING) < time_s(answer) else []
-        required = [plan for plan in dict.fromkeys([*faster, *standard]) if plan not in wanted]
+        launchable = [] if has_trainer(answer) else islice(filter(has_trainer, self.plans), 1)
+        required = [plan for plan in dict.fromkeys([*faster, *standard, *launchable]) if plan not in wanted]
         return tuple(sorted([*required, *wanted], key=time_s))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 
 import pytest
@@ -49,6 +50,11 @@ def test_every_default_plan_is_safe_and_launchable(engine, seed, tmp_path, monke
     if launch.target is None:
         source = "\n".join(launch.lines)
         compile(source, "launch", "exec")
+        if "parallelize(" in source:
+            # The interpreter wins only by more than the tolerance, and the way to native PyTorch is then named.
+            percent = int(re.search(r"With --tolerance (\d+)%", launch.sentence)[1])
+            assert 3 < percent <= 5
+            source = "\n".join(Report(plan(model, cluster, **job, tolerance=f"{percent}%")).launch.lines)
         assert {"fsdp": "fully_shard(", "torch": "apply_plan("}[engine] in source
         return
     assert launch.target == engine or engine == "torch"
