@@ -50,7 +50,11 @@ class StandIn(nn.Module):
     def _result(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = _on_meta((args, kwargs))
         try:
-            with torch.no_grad():
+            with torch.no_grad(), ExitStack() as stack:
+                # Experts need real data to route, and return the shape that they are given.
+                for name, part in self._skeleton.named_modules():
+                    if name.endswith(".experts"):
+                        stack.enter_context(replaced(vars(part), "forward", lambda x, *_, **__: x))
                 return self._skeleton(*args, **kwargs)
         except Exception:  # some kernels need real data; a repeated layer then counts as returning one tensor
             if self._keeps_shape:

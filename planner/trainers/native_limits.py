@@ -14,6 +14,7 @@ from planner.program.parallelism import recomputed_layers
 from planner.program.switches import SWITCHES
 from planner.sharding.sharding import Sharding
 from planner.sharding.standard import expert_weights
+from planner.trainers.decoder_traits import decoder_of
 from planner.trainers.native_modules import handed_over, has_module, is_decoder, weight_places
 
 ANY_VALUE = None
@@ -39,6 +40,7 @@ SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
 _SWITCHABLE_PASSES = ("fuse_optimizer", "refetch_weights", "mixed_precision")
 _NOT_ON_DTENSORS = ("causal_conv", "top_keys")  # of linear attention and Mamba, and of sparse attention
 _OWN_ATTENTION = ("bloom", "falcon", "nemotron")  # these do not hand their arguments to transformers' attention
+_POSITIONS_FROM_MASK = ("opt",)  # these leave the padding out when they number the tokens
 
 
 class Obstacle(NamedTuple):
@@ -145,6 +147,8 @@ def _layout_obstacles(plan: Decisions) -> Iterator[Obstacle]:
         yield Obstacle(f"the experts of {graph.name} under tp or ep", "--tp 1 --ep 1")
     if etp != tp and (etp > 1 or ep == 1):
         yield Obstacle(f"etp {etp} with tp {tp} and ep {ep}", f"--etp {tp}")
+    if etp > 1 and (spec := decoder_of(graph)) and spec.experts and spec.experts.bias:
+        yield Obstacle("experts that have biases with etp above 1", f"--ep {tp * ep} --etp 1")
     if "activations" in plan.job.value("offload"):
         full = [
             again == layers for c, (again, layers) in zip(plan.chunks, recomputed_layers(plan)) if c.recompute == "full"
@@ -189,7 +193,7 @@ def _context_obstacles(plan: Decisions) -> Iterator[Obstacle]:
 @cached_on_owner
 def _shares_attention(graph: Graph) -> bool:
     """Tell whether attention is plain enough to be replaced, and no position depends on the longest."""
-    if not is_decoder(graph) or graph.model_type in _OWN_ATTENTION:
+    if not is_decoder(graph) or graph.model_type in (*_OWN_ATTENTION, *_POSITIONS_FROM_MASK):
         return False
     spec = graph.origin["decoder"]
     if not spec.get("causal", True) or spec.get("temperature") or not can_cut_context(graph):
