@@ -183,7 +183,7 @@ def _idle_switches(graph: Graph, job: Job) -> Obstacles:
     is_dense = not expert_factors(graph)
     obstacles: Obstacles = {
         f"recompute of experts, since {graph.name} has none": is_dense
-        and {"moe", "shared-experts"}.intersection(job.value("recompute_modules"))
+        and {"activation", "moe", "shared-experts"}.intersection(job.value("recompute_modules"))
     }
     for key, value in job.switches:
         switch = SWITCHES[key]

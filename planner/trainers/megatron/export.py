@@ -362,6 +362,10 @@ def _obstacles(release: _Release, plan: Decisions) -> Obstacles:
         "muon with ZeRO or dp_overlap": is_older
         and job.optimizer == "muon"
         and (plan.chunks[0].zero or job.value("dp_overlap")),
+        "ep_overlap with mtp_layers but no pipeline": is_older
+        and job.value("ep_overlap")
+        and job.value("mtp_layers")
+        and plan.degree("pp") == 1,
         "low_precision_weights in nvfp4": is_older and job.precision == "nvfp4" and job.value("low_precision_weights"),
     }
 
