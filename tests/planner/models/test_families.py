@@ -273,5 +273,5 @@ def test_a_preset_has_the_parameter_count_of_transformers(name):
     kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         count = kind.from_config(config).num_parameters()
-    images = {"image_tokens": 144} if has_tower else {}
+    images = {"image_tokens": 256 if config.model_type == "gemma3" else 144} if has_tower else {}
     assert estimate(name, "1x1xH100", global_batch=1, **images).graph.parameter_count() == count

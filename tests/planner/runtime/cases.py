@@ -5,6 +5,7 @@ from functools import cache
 
 from planner import GraphBuilder, estimate, load_model, plan
 from planner.models import Experts, build_decoder, gpt_like, llama_like
+from planner.ops.analysis import can_cut_context
 from tests.planner import random_plans
 from tests.planner.models.test_families import tiny
 
@@ -78,5 +79,7 @@ def plan_of(key):
     if key[0] == "family":
         graph = load_model(tiny(key[1]))
         experts = {"ep": 2} if any(node.op == "dispatch" for node in graph.nodes) else {}
-        return estimate(graph, "1x2xH100", global_batch=1, seq_len=12, cp=2, context_style="ring", **experts)
+        # The default style is the ring, unless the model cannot have one.
+        layout = {"cp": 2} if can_cut_context(graph) else {"pp": 2}
+        return estimate(graph, "1x2xH100", global_batch=1, seq_len=12, **layout, **(experts if "cp" in layout else {}))
     return random_plans.random_plan(random.Random(key[1]), RANDOM_MODELS[key[0]]())

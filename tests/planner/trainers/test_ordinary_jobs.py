@@ -12,10 +12,11 @@ import planner
 from cluster_specs.inputs.errors import InputError
 from planner.models.huggingface.presets import presets
 from planner.plans.exporting import export_options, export_plan
-from planner.trainers import EXPORTS
+from planner.trainers import EXPORTS, exporter_named
 from tests.planner.trainers.trainer_plans import accepted_plans
 
 MODELS = ["llama-2-7b", "llama-3.1-8b", "qwen3-8b", "qwen3-30b-a3b", "mixtral-8x7b", "llama-3-70b"]
+MEGATRON_CORE_ONLY = {"llama4_text", "olmo2", "olmoe"}
 CLUSTERS = ["2x8xH100", "4x8xA100", "8x8xH100", "2x8xB200", "2x8xMI300X"]
 
 
@@ -47,8 +48,12 @@ def test_every_preset_that_an_engine_accepts_exports(engine, tmp_path):
         with suppress(InputError):
             plans.append(planner.estimate(name, "1x8xH100", engine=engine, global_batch=8, seq_len=512))
     assert len(plans) > 10
+    # Megatron Core has the parts of more models than its script can build from flags. docs/exporting.md says so.
+    unbuilt = {plan.graph.model_type for plan in plans if not exporter_named(engine).builds(plan.graph)}
+    assert unbuilt == (MEGATRON_CORE_ONLY if engine == "megatron" else set())
     for plan in plans:
-        check_exports(plan, tmp_path)
+        if plan.graph.model_type not in unbuilt:
+            check_exports(plan, tmp_path)
 
 
 @pytest.mark.slow

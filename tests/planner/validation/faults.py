@@ -76,7 +76,7 @@ def rewritten(block, change):
 
 
 def after_differentiation(patch, change):
-    wrap(patch, lowering, "differentiate", lambda original, *args: rewritten(original(*args), change))
+    wrap(patch, lowering, "block_tasks", lambda original, *args: rewritten(original(*args), change))
 
 
 def after_pass(patch, name, change):
