@@ -98,7 +98,6 @@ def _shared_shape_env(
 
 
 @cached_on_owner
-@cached_on_owner
 def most_chunks(graph: Graph) -> int:
     """Each layer can have a chunk to itself, and so can the embedding and the head."""
     roles = [layer.block.role for layer in graph.layers]
@@ -106,6 +105,7 @@ def most_chunks(graph: Graph) -> int:
     return max(1, layers + 2 if has_edges and layers else layers)
 
 
+@cached_on_owner
 def even_bounds(graph: Graph, chunks: int) -> tuple[int, ...]:
     """Equal numbers of layers. The first and last chunk, which also have the embedding and the head, get the fewest."""
     layers = [layer.block.role for layer in graph.layers].count("layer")
