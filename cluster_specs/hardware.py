@@ -151,6 +151,10 @@ class NodeGroup:
     def nodes_in_full_domain(self) -> int:
         return max(1, (self.domain_devices or 0) // self.devices_per_node)
 
+    @property
+    def devices_per_domain(self) -> int:
+        return self.nodes_per_domain * self.devices_per_node
+
     @cached_property
     def nodes_per_domain(self) -> int:
         """How many nodes the job has in each scale-up domain.

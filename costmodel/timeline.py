@@ -228,7 +228,7 @@ class Pricer(NamedTuple):
         if work.traffic_cause == "tensor" and engine.tensor_overlap and not work.routed:
             # Traffic that takes the network is too slow for the product beside it to hide.
             nodes = self.cluster.node_groups[0]
-            within_domain = collective.group.reach < nodes.devices_per_node * nodes.nodes_per_domain
+            within_domain = collective.group.reach < nodes.devices_per_domain
             return where(within_domain, time_s * (1 - engine.tensor_overlap), time_s)
         return time_s * engine.expert_imbalance if work.traffic_cause in ("expert", EXCHANGING) else time_s
 

@@ -56,7 +56,7 @@ def sibling_firsts(cluster: Cluster, group: Group, *, repeats: bool) -> set[int]
         raise InputError(f"{group} does not lie within the {cluster.devices} devices of the cluster.")
     tile = max((size * stride for size, stride in group.axes), default=1)
     nodes, start, _ = next(span for span in cluster.spans() if group.first < span[1] + span[0].devices)
-    domain = nodes.nodes_per_domain * nodes.devices_per_node
+    domain = nodes.devices_per_domain
     stop = min(group.first + lcm(tile, domain), start + nodes.devices - tile + 1) if repeats else 0
     tiles = range(group.first, max(stop, group.first + 1), tile)
     firsts = {first for at in tiles for first in (at, max(at, min(at + tile, cluster.devices) - 1 - reach))}
@@ -84,7 +84,7 @@ def place(cluster: Cluster, ranks: Sequence[int], *, shared: bool) -> Placement:
 
 
 def _scale_up_tiers(group: NodeGroup, ranks: list[int]) -> Iterator[Tier]:
-    levels = (*group.islands, Island(group.nodes_per_domain * group.devices_per_node, group.intra_node))
+    levels = (*group.islands, Island(group.devices_per_domain, group.intra_node))
     units, unit_devices = dict.fromkeys(ranks, 1), 1
     for depth, level in enumerate(levels, -len(levels)):
         ratio = level.devices // unit_devices

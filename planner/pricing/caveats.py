@@ -53,7 +53,7 @@ def kind_of(plan: Decisions) -> str:
     if not expert_factors(plan.graph):
         return "dense"
     nodes = plan.cluster.node_groups[0]
-    is_local = group_of(plan.mesh, plan.mesh.axes("ep")).reach < nodes.devices_per_node * nodes.nodes_per_domain
+    is_local = group_of(plan.mesh, plan.mesh.axes("ep")).reach < nodes.devices_per_domain
     return "experts, one domain" if is_local else "experts, across nodes"
 
 

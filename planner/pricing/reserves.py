@@ -43,7 +43,7 @@ def _dispatcher_nbytes(pricer: BlockPricer, block: BlockProgram) -> float:
     tokens = exchange.nbytes / (token_nbytes * task.exchange.routing.per_token)
     devices = prod(collective.group.size for collective in (exchange, *sharing))
     nodes = pricer.pricer.cluster.node_groups[0]
-    domains = min(devices, 1 + exchange.group.reach // (nodes.devices_per_node * nodes.nodes_per_domain))
+    domains = min(devices, 1 + exchange.group.reach // nodes.devices_per_domain)
     return float(token_nbytes * DISPATCHERS[task.exchange.dispatcher].buffered_tokens(tokens, devices, domains))
 
 

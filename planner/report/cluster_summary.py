@@ -54,7 +54,7 @@ def _domain(group: NodeGroup) -> str:
     joins = f"joins {group.domain_devices} devices"
     if group.nodes_per_domain == group.nodes_in_full_domain:
         return joins
-    return f"{joins}, of which a job is given {group.nodes_per_domain * group.devices_per_node}"
+    return f"{joins}, of which a job is given {group.devices_per_domain}"
 
 
 def _link(link: Link) -> str:

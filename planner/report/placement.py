@@ -34,7 +34,7 @@ def reach(plan: Decisions, role: str) -> str:
     run = max((mesh.stride(axis) * mesh.sizes[axis] for axis in mesh.axes(role)), default=1)
     if all(group.devices_per_node % run == 0 for group in cluster.node_groups):
         return "inside a node"
-    domains = [(group.devices, group.nodes_per_domain * group.devices_per_node) for group in cluster.node_groups]
+    domains = [(group.devices, group.devices_per_domain) for group in cluster.node_groups]
     if all(devices % run == 0 and (devices <= domain or domain % run == 0) for devices, domain in domains):
         return "inside a scale-up domain"
     return ACROSS_NODES

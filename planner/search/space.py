@@ -234,7 +234,7 @@ class Space:
     def _cuts_experts_early(self, tp: int, ep: int, etp: int) -> bool:
         """An expert is cut more ways than tp and a node have only once the experts are spread as far as they go."""
         nodes = self.cluster.node_groups[0]
-        widest = max(tp, nodes.devices_per_node * nodes.nodes_per_domain, self.given.etp or 1)
+        widest = max(tp, nodes.devices_per_domain, self.given.etp or 1)
         return etp > widest and ep < self._expert_degrees[-1][0]
 
     @cached_property
