@@ -12,8 +12,8 @@ from costmodel.timeline import CAUSES, Pricer, Seconds, total
 from planner.graph.caching import cached_on_owner
 from planner.ops.local_op import ShapeEnv
 from planner.pricing.block_cost import BlockPricer, BlockSeconds
-from planner.pricing.buffers import chunk_memory, host_nbytes, stage_held, update_nbytes
 from planner.pricing.reserves import required_with_reserves
+from planner.pricing.stage_buffers import chunk_memory, host_nbytes, stage_held, update_nbytes
 from planner.pricing.stage_cost import (
     StageHardware,
     StageMemory,

@@ -10,7 +10,7 @@ from planner.executor.limits import TooLargeError, check_fits_here
 from planner.executor.measuring import MeasuringEstimator
 from planner.executor.optimizers import SGD, Adam, AdamW, Muon, Optimizer
 from planner.executor.trainer import check_is_plan, program_for
-from planner.pricing.buffers import live_nbytes
+from planner.pricing.stage_buffers import live_nbytes
 from planner.program.decisions import Decisions
 from planner.program.program import Program
 from planner.program.streams import ProgramError

@@ -1,4 +1,4 @@
-"""Reading torchtitan's job files of any release, its recipes, the flags that override them, and its log."""
+"""Reading torchtitan's job files of any release, its recipes, and the flags that override them."""
 
 import re
 import tomllib
@@ -11,34 +11,36 @@ from typing import Any
 
 from planner.program.decisions import Decisions
 from planner.trainers.flag_table import Flags, FlagTable
-from planner.trainers.reading.documents import Document, Logged, Step, flattened
+from planner.trainers.reading.documents import Document, flattened
 from planner.trainers.reading.launchers import read_devices
-from planner.trainers.reading.logs import NUMBER, TIME, number, timed_steps
 from planner.trainers.reading.reading import DEVICES, Reader, Reading, Sizes, Speller, names_in
 from planner.trainers.torchtitan import job_file, recipe
 from planner.trainers.torchtitan.flags import FLAGS, TOML_FLAGS
 from planner.trainers.torchtitan.layout import DEFERRED_REDUCTION
+from planner.trainers.torchtitan.read_log import scan_log
 from planner.trainers.torchtitan.read_model import read_model
 from planner.trainers.torchtitan.read_recipe import IS_WHOLE, recipe_document
+from planner.trainers.torchtitan.setting_names import (
+    AC_OPTION,
+    ASYNC_TP,
+    CONVERTERS,
+    LOCAL_BATCH,
+    MODE,
+    PARTS,
+    REPLICAS,
+    SHARDS,
+    TOKENS,
+)
 
 _SECTIONS = ("training.", "parallelism.", "activation_checkpoint.", "model.flavor", "job.config_file")
-_REPLICAS, _SHARDS = "parallelism.data_parallel_replicate_degree", "parallelism.data_parallel_shard_degree"
-_PARTS = "parallelism.module_fqns_per_model_part"
-_LOCAL_BATCH, _CONVERTERS = "training.local_batch_size", "model.converters"
-_LENGTH, _AC_OPTION = "training.max_context_length", "activation_checkpoint.selective_ac_option"
-_ASYNC_TP, _MODE = "parallelism.enable_async_tensor_parallel", "activation_checkpoint.mode"
-_TOKENS = {
-    "micro_batch": "training.num_tokens_per_microbatch_per_dp_rank",
-    "global_batch": "training.num_tokens_per_train_step",
-}
 _NAMES = {
-    "training.batch_size": _LOCAL_BATCH,
+    "training.batch_size": LOCAL_BATCH,
     "training.compile": "compile.enable",
     "training.sequence_parallel_degree": "parallelism.tensor_parallel_degree",
     **{f"training.{name}_linear": "float8.enable_float8_linear" for name in ("fp8", "enable_fp8", "enable_float8")},
-    "compile.enable_async_tensor_parallel": _ASYNC_TP,
-    "parallelism.data_parallel_degree": _SHARDS,
-    "parallelism.pipeline_parallel_module_fqns_per_model_part": _PARTS,
+    "compile.enable_async_tensor_parallel": ASYNC_TP,
+    "parallelism.data_parallel_degree": SHARDS,
+    "parallelism.pipeline_parallel_module_fqns_per_model_part": PARTS,
     "parallelism.pipeline_parallel_microbatches": "parallelism.num_pp_microbatches",
 }
 _ASSIGNABLE = re.compile(r"training\.|parallelism\.(?!enable_sequence|context_parallel_load)|activation_remat$")
@@ -61,38 +63,12 @@ _RECIPE_DEFAULTS = _COMMON_DEFAULTS | {
     "activation_remat": "DefaultActivationRematConfig()",
     "model.local_compile_regions": "default",
 }
-_INCIDENTAL = ("quantize.linear.float8.filter_fqns", _AC_OPTION)
+_INCIDENTAL = ("quantize.linear.float8.filter_fqns", AC_OPTION)
 _COSTLY = (
     r"^(training\.enable_cpu_offload|optimizer\.early_step_in_backward|debug\.deterministic|training\.deterministic"
     r"|parallelism\.(disable_loss_parallel|pipeline_parallel_(schedule_csv|split_points)|fsdp_defer_gradient_reduction)"
     r"|fault_tolerance\.enable|unread\..*)$"
 )
-_STEP = re.compile(
-    rf"(?m)^(?:.{{0,60}}?({TIME}))?.{{0,80}}?(?<!validate )step: +([0-9]{{1,12}}) +loss:.{{0,80}}?"
-    rf"memory: +({NUMBER})GiB.{{0,20}}? [tw]ps: ({NUMBER})"
-)
-_AXES = {"dp_replicate": _REPLICAS, "dp_shard": _SHARDS, "dp": _SHARDS} | {
-    axis: str(TOML_FLAGS.rows[axis]) for axis in ("pp", "cp", "tp", "ep", "etp")
-}
-_PRINTED = {
-    _LOCAL_BATCH: r"with local batch size ([0-9]+)",
-    "training.global_batch_size": r"global batch size ([0-9]+), (?:gradient|sequence)",
-    "training.seq_len": r", sequence length ([0-9]+)",
-    _LENGTH: r", maximum context length ([0-9]+)",
-    "tokens_per_dp_rank": r"with ([0-9]+) tokens per DP rank",
-    _TOKENS["global_batch"]: r"([0-9]+) tokens per train step",
-    "model.name": r"(?:Building|Model) (\w+) [\w.-]+? ?(?:with [{A-Z]|size: [0-9])",
-    "model.flavor": r"(?:Building|Model) \w+ ([\w.-]+?) ?(?:with [{A-Z]|size: [0-9])",
-    _MODE: r"Applied (\w+) (?:activation checkpointing|to [0-9]+ transformer blocks)",
-    "parallelism.pipeline_parallel_schedule": r"Using pipeline schedule (\w+)",
-    "parallelism.num_pp_microbatches": r"Using pipeline schedule \w+ with ([0-9]+) microbatches",
-}
-_ANNOUNCED = {
-    "compile.enable": "with torch.compile",
-    "float8.enable_float8_linear": "Swapped to Float8Linear",
-    _ASYNC_TP: "Async T",
-    "training.enable_cpu_offload": "Applied CPU Offloading",
-}
 
 
 def _recognises(document: Document) -> bool:
@@ -152,19 +128,19 @@ def _recipe_named(commands: Sequence[Document]) -> str | None:
 
 def _restate_spellings(reading: Reading) -> None:
     reading.restate_negations(_rename)
-    if kind := re.fullmatch(r"(Full|Selective|Default)(AC|Activation\w+)", str(reading.given(_MODE))):
-        reading.restate(_MODE, "full" if kind[1] == "Full" else "selective", _MODE)  # a log prints the class's name
-    elif reading.given(_MODE) is None:  # the word `none`
-        reading.restate(_MODE, False, _MODE)
-    converters = names_in(reading.get(_CONVERTERS, "precision"))
+    if kind := re.fullmatch(r"(Full|Selective|Default)(AC|Activation\w+)", str(reading.given(MODE))):
+        reading.restate(MODE, "full" if kind[1] == "Full" else "selective", MODE)  # a log prints the class's name
+    elif reading.given(MODE) is None:  # the word `none`
+        reading.restate(MODE, False, MODE)
+    converters = names_in(reading.get(CONVERTERS, "precision"))
     if {"float8", "quantize.linear.float8", "quantize.dense.float8"} & {*converters}:
-        reading.restate(_CONVERTERS, ["quantize.linear.float8"], _CONVERTERS)
+        reading.restate(CONVERTERS, ["quantize.linear.float8"], CONVERTERS)
     elif reading.given("float8.enable_float8_linear"):
-        reading.restate(_CONVERTERS, ["quantize.linear.float8"], "float8.enable_float8_linear")
+        reading.restate(CONVERTERS, ["quantize.linear.float8"], "float8.enable_float8_linear")
     elif {"mx", "quantize.linear.mx"} & {*converters}:
-        reading.state("precision", "mxfp8", _CONVERTERS)
+        reading.state("precision", "mxfp8", CONVERTERS)
     elif converters:
-        reading.not_modelled(_CONVERTERS)
+        reading.not_modelled(CONVERTERS)
     if "rowwise" in str(reading.given(name := "quantize.linear.float8.recipe_name")):
         reading.restate(name, "rowwise", name)
 
@@ -173,10 +149,10 @@ def _read_older_releases(reading: Reading, is_whole: bool) -> None:
     """Read what differs before release 0.4."""
     components = "compile.components"
     has_toml = any(each.form == "toml" for each in reading.documents)
-    if reading.value("recompute") == "selective" and reading.text(_AC_OPTION, "recompute", "2") != "op" and has_toml:
-        said = reading.source_of(_AC_OPTION) or "selective_ac_option is left at 2, and so"
+    if reading.value("recompute") == "selective" and reading.text(AC_OPTION, "recompute", "2") != "op" and has_toml:
+        said = reading.source_of(AC_OPTION) or "selective_ac_option is left at 2, and so"
         reading.unread.append(f'{said} recomputes whole layers at that interval, which is priced as "op" is')
-    if is_whole and _MODE not in reading.settings and not (has_toml or reading.given(IS_WHOLE)):
+    if is_whole and MODE not in reading.settings and not (has_toml or reading.given(IS_WHOLE)):
         reading.assume("recompute", "none", "the log does not announce any")
     if is_whole and "loss" not in reading.settings:
         reading.drop("loss_kernel")
@@ -192,41 +168,41 @@ def _read_older_releases(reading: Reading, is_whole: bool) -> None:
 
 def _read_data_parallelism(reading: Reading, is_whole: bool) -> None:
     """A degree of -1 takes the devices that are left. FSDP shards over cp too."""
-    replicas, shards = reading.count(_REPLICAS, "zero") or 1, reading.count(_SHARDS, "zero")
+    replicas, shards = reading.count(REPLICAS, "zero") or 1, reading.count(SHARDS, "zero")
     cp, policy = reading.value("cp", 1), "parallelism.fsdp_reshard_after_forward"
-    if not (is_whole or _SHARDS in reading.settings):
+    if not (is_whole or SHARDS in reading.settings):
         return
     zero = 0 if shards == cp == 1 else 2 if reading.text(policy, "zero") == "never" else 3
     if zero == 2 and reading.is_on(DEFERRED_REDUCTION, "zero"):
-        reading.state("zero", 1, _SHARDS, policy, DEFERRED_REDUCTION)
+        reading.state("zero", 1, SHARDS, policy, DEFERRED_REDUCTION)
     else:
-        reading.state("zero", zero, *((_SHARDS, policy) if zero == 2 else (_SHARDS,)))
+        reading.state("zero", zero, *((SHARDS, policy) if zero == 2 else (SHARDS,)))
     if zero and replicas > 1:
         reading.later.append(lambda sizes: {"zero_group": sizes.dp // replicas * sizes.cp})
     if shards and not reading.unknown.keys() & {"tp", "pp", "cp", "zero"}:
         degrees = [replicas, shards, *(reading.value(key, 1) for key in ("tp", "pp", "cp"))]
-        reading.state(DEVICES, prod(degrees), _REPLICAS, _SHARDS)
+        reading.state(DEVICES, prod(degrees), REPLICAS, SHARDS)
 
 
 def _read_batch(reading: Reading, is_job_file: bool) -> None:
     """A pipeline cuts the local batch into micro-batches. Release 0.4 counts tokens."""
     size, count = "parallelism.pipeline_parallel_microbatch_size", "parallelism.num_pp_microbatches"
-    local = reading.count(_LOCAL_BATCH, "micro_batch") or (8 if is_job_file else None)
+    local = reading.count(LOCAL_BATCH, "micro_batch") or (8 if is_job_file else None)
     pieces, is_pipelined = reading.count(count, "micro_batch"), reading.value("pp", 1) > 1
-    if _TOKENS["micro_batch"] not in reading.settings and (
+    if TOKENS["micro_batch"] not in reading.settings and (
         printed := reading.count("tokens_per_dp_rank", "micro_batch")
     ):
-        reading.restate(_TOKENS["micro_batch"], printed // (pieces or 1), "tokens_per_dp_rank")
+        reading.restate(TOKENS["micro_batch"], printed // (pieces or 1), "tokens_per_dp_rank")
     if local and is_pipelined:
         micro_batch = reading.count(size, "micro_batch") or max(1, local // (pieces or local))
         reading.state("micro_batch", micro_batch, size, count)
         reading.accumulation = max(1, local // micro_batch)
     elif local:
-        reading.state("micro_batch", local, _LOCAL_BATCH)
+        reading.state("micro_batch", local, LOCAL_BATCH)
         reading.accumulation = 1
-    elif _TOKENS["micro_batch"] in reading.settings:
+    elif TOKENS["micro_batch"] in reading.settings:
         reading.accumulation = (pieces or 1) if is_pipelined else 1
-    for key, name in _TOKENS.items():
+    for key, name in TOKENS.items():
         if (total := reading.count(name, key)) and (seq_len := reading.value("seq_len")):
             reading.state(key, max(1, total // seq_len), name)
 
@@ -237,11 +213,11 @@ def _read_stages(reading: Reading) -> None:
         reading.drop("schedule")
         reading.mark_used("parallelism.pipeline_parallel_schedule")
         return
-    parts = reading.get(_PARTS, "layer_split")
+    parts = reading.get(PARTS, "layer_split")
     if isinstance(parts, list) and parts and all(isinstance(part, list) for part in parts):
         split = tuple(sum(str(name).startswith("layers.") for name in part) for part in parts)
-        reading.state("virtual_stages", max(1, len(split) // pp), _PARTS)
-        reading.state("layer_split", split if len(set(split)) > 1 else None, _PARTS)
+        reading.state("virtual_stages", max(1, len(split) // pp), PARTS)
+        reading.state("layer_split", split if len(set(split)) > 1 else None, PARTS)
         return
     names = [f"parallelism.pipeline_parallel_{end}_stage_less_layers" for end in ("first", "last")]
     first, last = (1 if reading.given(name) is None else reading.count(name, "layer_split") or 0 for name in names)
@@ -287,18 +263,18 @@ def _read_what_follows(reading: Reading) -> None:
 def _spell(reading: Reading, exported: Callable[[Decisions], Flags], plan: Decisions) -> Flags:
     """Give an export's settings, but leave to torchtitan what the user leaves to it: the shards and the stages."""
     flags = exported(plan)
-    if flags and plan.chunks[0].zero and not reading.count(_SHARDS, "zero"):
-        flags[_SHARDS] = -1
-    if flags.get(_ASYNC_TP):
+    if flags and plan.chunks[0].zero and not reading.count(SHARDS, "zero"):
+        flags[SHARDS] = -1
+    if flags.get(ASYNC_TP):
         flags["compile.enable"] = True  # it refuses async TP without
     if flags.get("compile.enable") and "model" not in reading.text("compile.components", "compile", "model"):
         flags["compile.components"] = [*names_in(reading.given("compile.components")), "model"]
-    if flags and (option := reading.given(_AC_OPTION)):
-        flags.setdefault(_AC_OPTION, option)  # it does no harm beside another mode
+    if flags and (option := reading.given(AC_OPTION)):
+        flags.setdefault(AC_OPTION, option)  # it does no harm beside another mode
     if any(_MOVED.match(setting.name) for setting in reading.settings.values()):
         flags = {name: value for name, value in flags.items() if name in reading.settings}  # its sections differ
-    if not reading.given(_PARTS):
-        flags = {name: value for name, value in flags.items() if _rename(name) != _PARTS}
+    if not reading.given(PARTS):
+        flags = {name: value for name, value in flags.items() if _rename(name) != PARTS}
     return flags
 
 
@@ -319,32 +295,9 @@ def _spell_recipe(reading: Reading, is_newest: bool, plan: Decisions) -> Flags:
     flags = {name: value for name, value in (document.values if document else {}).items() if _ASSIGNABLE.match(name)}
     if is_newest:
         return {name: None if value is False and name == "activation_remat" else value for name, value in flags.items()}
-    known = {*reading.settings, *(_TOKENS.values() if _TOKENS["micro_batch"] in reading.settings else ())}
+    known = {*reading.settings, *(TOKENS.values() if TOKENS["micro_batch"] in reading.settings else ())}
     flags = {name: value for name, value in flags.items() if name in known or name.endswith("_degree")}
     return flags and flags | TOML_FLAGS.spell(compile=plan.job.value("compile"))
 
 
-def _scan(text: str) -> Logged:
-    mesh = re.search(
-        r"Building (?:device mesh with parallelism: (.*)|[0-9]-D device mesh with [\[(](.*?)[\])], \[(.*?)\])", text
-    )
-    lines = list(_STEP.finditer(text)) if "ps: " in text else []
-    if not (mesh or lines):
-        return Logged({})
-    values: dict[str, Any] = {
-        name: found[1] for name, pattern in _PRINTED.items() if (found := re.search(pattern, text))
-    }
-    values |= {name: True for name, words in _ANNOUNCED.items() if words in text}
-    if mesh:
-        named = zip(re.findall(r"\w+", mesh[2] or ""), re.findall("[0-9]+", mesh[3] or ""))
-        sizes = dict(re.findall(r"(\w+)=([0-9]+)", mesh[1]) if mesh[1] else named)
-        values |= {_AXES[axis]: 1 for axis in ("dp_shard", "pp", "cp", "tp")}
-        values |= {_AXES[axis]: size for axis, size in sizes.items() if axis in _AXES}
-    times = {
-        step.position: step.time_s for step in timed_steps((line.start(), line[1] or "", line[2]) for line in lines)
-    }
-    steps = [Step(line.start(), times.get(line.start()), number(line[4])) for line in lines]
-    return Logged(values, steps, max((number(line[3]) for line in lines), default=None), "reserved")
-
-
-READER = Reader(_recognises, _read, _scan, ("job.config_file", "$CONFIG_FILE", "experimental.custom_import.py"))
+READER = Reader(_recognises, _read, scan_log, ("job.config_file", "$CONFIG_FILE", "experimental.custom_import.py"))

@@ -8,7 +8,8 @@ from cluster_specs.inputs.errors import InputError
 from costmodel.memory import in_sequence
 from planner import estimate
 from planner.plans.exporting import export_options, export_plan
-from planner.pricing.buffers import block_memory, stage_held, update_nbytes
+from planner.pricing.buffers import block_memory
+from planner.pricing.stage_buffers import stage_held, update_nbytes
 from planner.pricing.work import Place, nbytes_of, task_work
 from planner.program.job import job_variants
 from planner.program.request import Request
